@@ -1,0 +1,1 @@
+"""Turns a place in running JAX code into a `Stop`."""

@@ -1,0 +1,55 @@
+"""The "tui" backend of `jax.debug.breakpoint`: stops made from JAX's own capture."""
+
+from typing import Any
+
+from jaxtui.capture.frames import frames_of
+from jaxtui.engine.scope import PROMPT_FILENAME
+from jaxtui.engine.structure import arrays_in
+from jaxtui.engine.threads import is_helper
+from jaxtui.engine.triggers import read_keywords
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.callback import (
+    BreakpointCall,
+    DebuggerFrame,
+    debugger_lock_released,
+    inspect_breakpoint_call,
+)
+from jaxtui.session import Hit, current_session, faults_reported
+from jaxtui.values.stop import Stop
+
+_JDB_KEYWORDS = ("stdin", "stdout", "completekey")
+
+
+def on_breakpoint(frames: list[DebuggerFrame], keywords: dict[str, Any]) -> None:
+    if is_helper() or any(frame.filename == PROMPT_FILENAME for frame in frames):
+        return  # An expression at the prompt called this code.
+    session = current_session()
+    if session.is_off:
+        return
+    with debugger_lock_released():
+        hit = None
+        with faults_reported():
+            hit = _hit(inspect_breakpoint_call(frames), dict(keywords))
+        if hit:
+            session.handle(hit)
+
+
+def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
+    if not call.frames:
+        raise ValueError("there is no frame to stop in: num_frames= must be 1 or more")
+    jdb = {name: keywords.pop(name) for name in _JDB_KEYWORDS if name in keywords}
+    trigger, problems = read_keywords(keywords)
+    if not call.origin.compiled:
+        # Eager code runs ahead of its results. Wait now, while other stops can still be served.
+        for array in arrays_in([frame.locals for frame in call.frames]):
+            arrays.wait_until_ready(array)
+
+    def capture() -> Stop:
+        return Stop(tuple(frames_of(call)), caller_ran_on=call.origin.caller is None)
+
+    speaks_jdb = jdb.get("stdin") is not None or jdb.get("stdout") is not None
+    place = call.frames[0]
+    return Hit(
+        place.filename, place.lineno, trigger, capture, call.origin, problems,
+        jdb if speaks_jdb else None,
+    )  # fmt: skip

@@ -1,0 +1,140 @@
+"""Makes the frames of a stop, from what JAX traced and from the stack that is running now."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from types import CodeType, FrameType
+from typing import Any
+
+from jaxtui.capture.sources import globals_of, source_as_traced, source_of
+from jaxtui.engine.structure import ArrayMapper
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.callback import BreakpointCall, DebuggerFrame, is_hidden, stack_from
+from jaxtui.values.source import Source, is_library
+from jaxtui.values.stop import AS_TRACED, Frame
+
+_UNKNOWN_FUNCTION = "<unknown>"
+
+
+def frames_of(call: BreakpointCall) -> list[Frame]:
+    """JAX's frames outside the compiled function hold the values from when it was traced.
+
+    Put the running stack in their place where this thread has one, and label them where not.
+    """
+    shows_jax = any(is_hidden(frame.filename) for frame in call.frames)
+    running = [
+        frame
+        for frame in stack_from(call.eager_frame or call.origin.caller)
+        if shows_jax or not is_hidden(frame.f_code.co_filename)
+    ]
+    if call.eager_frame:
+        pairs = zip(call.frames, running, strict=False)
+        return [_running_frame(live, traced.locals) for traced, live in pairs]
+
+    # Whatever holds a tracer is inside the transform, and so is everything that it called.
+    inside = max((i + 1 for i, carries in enumerate(call.carries_values) if carries), default=1)
+    if not running:
+        frames = [_traced_frame(frame) for frame in call.frames]
+        return frames[:inside] + [replace(frame, note=AS_TRACED) for frame in frames[inside:]]
+
+    inside = _first_running(call.frames, running, inside)
+    outer = call.frames[inside:]
+    callers = [_current_caller(live, outer) for live in running]
+    frames = [_traced_frame(frame) for frame in call.frames[:inside]] + callers
+    was_cut = call.frames[-1].filename != running[-1].f_code.co_filename or not outer
+    return frames[: len(call.frames)] if was_cut else frames
+
+
+def _first_running(traced: Sequence[DebuggerFrame], running: list[FrameType], inside: int) -> int:
+    """Count the traced frames that are inside the compiled function."""
+    # A wrapper such as nnx.jit may call from another line than it traced from.
+    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in running]
+    own = [place for place in places if not is_library(place[0])]
+    for start in range(len(traced) - 1, 0, -1):
+        rest = [(frame.filename, frame.lineno) for frame in traced[start:]]
+        if rest == places:
+            return start
+    for start in range(1, inside):
+        # Under eager grad or vmap, a caller holds tracers too.
+        if own and (traced[start].filename, traced[start].lineno) == own[0]:
+            return start
+    return inside
+
+
+def _traced_frame(frame: DebuggerFrame) -> Frame:
+    source, span = source_of(frame.filename), None
+    qualname = "<module>" if "__builtins__" in frame.locals else None
+    if frame.offset is not None:
+        first_line, lines = frame.lineno - frame.offset, frame.source[:-1]
+        source = source_as_traced(frame.filename, first_line, lines)
+        span = first_line, first_line + len(lines) - 1
+        qualname = qualname or _qualname(source, frame.lineno, first_line, tuple(frame.locals))
+    return Frame(
+        frame.filename,
+        frame.lineno,
+        qualname or _UNKNOWN_FUNCTION,
+        frame.locals,
+        globals_of(frame.filename),
+        source,
+        span,
+        is_library(frame.filename),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _qualname(source: Source, lineno: int, first_line: int, names: tuple[str, ...]) -> str | None:
+    return source.qualname_at(lineno, first_line, names)
+
+
+def _running_frame(frame: FrameType, variables: dict[str, Any]) -> Frame:
+    code = frame.f_code
+    source = source_of(code.co_filename)
+    return Frame(
+        code.co_filename,
+        frame.f_lineno,
+        code.co_qualname,
+        variables,
+        frame.f_globals,
+        source,
+        _span(source, code),
+        is_library(code.co_filename),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _span(source: Source, code: CodeType) -> tuple[int, int] | None:
+    if code.co_name == "<module>":
+        return (1, len(source.lines)) if source.lines else None
+    try:
+        block = inspect.getblock([f"{line}\n" for line in source.lines[code.co_firstlineno - 1 :]])
+    except Exception:
+        return None
+    return (code.co_firstlineno, code.co_firstlineno + len(block) - 1) if block else None
+
+
+def _current_caller(live: FrameType, traced: Sequence[DebuggerFrame]) -> Frame:
+    """A caller as it is now. Under eager grad or vmap its own variables are tracers."""
+    variables = dict(live.f_locals)
+    notes = {}
+    place = live.f_code.co_filename, live.f_lineno
+    twin = next((frame for frame in traced if (frame.filename, frame.lineno) == place), None)
+    if twin and live.f_code.co_name != "<module>" and _under_transform(live):
+        for name, value in variables.items():
+            try:
+                variables[name] = ArrayMapper(_primal)(value)
+            except LookupError:
+                if name in twin.locals:
+                    variables[name], notes[name] = twin.locals[name], AS_TRACED
+    return replace(_running_frame(live, variables), notes=notes)
+
+
+def _under_transform(frame: FrameType) -> bool:
+    return any(is_hidden(outer.f_code.co_filename) for outer in stack_from(frame.f_back))
+
+
+def _primal(array: Any) -> Any:
+    value = arrays.concrete_value(array) if arrays.is_tracer(array) else array
+    if value is None:
+        raise LookupError
+    return value

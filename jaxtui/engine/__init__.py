@@ -1,0 +1,1 @@
+"""The paused program: breakpoints, commands, evaluation and the variable tree."""

@@ -1,0 +1,91 @@
+"""The table of breakpoints, and the rules that turn a hit into a stop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from jaxtui.engine.triggers import ConditionError, Trigger, Verdict, judge
+from jaxtui.values.stop import Stop
+
+_ONCE = "It stops the program for this once only; `condition EXPR` sets another."
+
+
+@dataclass(eq=False)
+class Breakpoint:
+    number: int
+    filename: str
+    lineno: int
+    trigger: Trigger
+    """The keywords of the latest call. What was set at a stop takes their place."""
+    hits: int = 0
+    enabled: bool = True
+    condition: str | bool | None = None
+    skips: int = 0
+    reported: set[object] = field(default_factory=set)
+
+    @property
+    def when(self) -> object:
+        return self.trigger.when if self.condition is None else self.condition
+
+    def is_news(self, subject: object) -> bool:
+        """True the first time that it is asked about a subject."""
+        is_new = subject not in self.reported
+        self.reported.add(subject)
+        return is_new
+
+    def consider(self, capture: Callable[[], Stop], problems: Sequence[str] = ()) -> Stop | None:
+        """Count a hit, and return the stop if there is to be one. `capture` is the costly part."""
+        if not self.enabled:
+            return None
+        notices = [problem for problem in problems if self.is_news(problem)]
+        stop = None if isinstance(self.when, bool) else capture()
+        try:
+            verdict = (
+                judge(self.when, stop.frames[stop.opening_index])
+                if stop
+                else Verdict(bool(self.when))
+            )
+        except ConditionError as error:
+            verdict = Verdict(False, "the condition failed")
+            if self.is_news(("failed", self.when if isinstance(self.when, str) else None)):
+                notices.append(f"{error} {_ONCE}")
+        is_due = verdict.holds and self._count_hit()
+        if not is_due and not notices:
+            return None
+        stop = stop or capture()
+        return replace(
+            stop,
+            hit=self.hits if verdict.holds else None,
+            name=self.trigger.name,
+            reason=verdict.reason,
+            culprit=verdict.culprit,
+            notices=(*notices, *stop.notices),
+        )
+
+    def _count_hit(self) -> bool:
+        self.hits += 1
+        if self.hits <= self.trigger.ignore or self.hits % self.trigger.every:
+            return False
+        if self.skips:
+            self.skips -= 1
+            return False
+        return True
+
+
+class Breakpoints:
+    def __init__(self) -> None:
+        self.detached = False
+        self._by_site: dict[tuple[str, int, str | None], Breakpoint] = {}
+
+    def __iter__(self) -> Iterator[Breakpoint]:
+        return iter(self._by_site.values())
+
+    def at(self, filename: str, lineno: int, trigger: Trigger) -> Breakpoint:
+        """A breakpoint is a line and a name, so it outlives a new trace of its function."""
+        site = filename, lineno, trigger.name
+        if site not in self._by_site:
+            self._by_site[site] = Breakpoint(len(self._by_site) + 1, filename, lineno, trigger)
+        self._by_site[site].trigger = trigger
+        return self._by_site[site]
+
+    def named(self, word: str) -> list[Breakpoint]:
+        return [point for point in self if word in (str(point.number), point.trigger.name)]

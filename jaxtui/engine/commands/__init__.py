@@ -1,0 +1,64 @@
+"""The one table of commands. Help, completion, the palette and every front end read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxtui.engine.commands import looking, stack, stopping
+from jaxtui.engine.pause import CommandError, Pause, Resume
+from jaxtui.values.text import fit
+
+
+@dataclass(frozen=True)
+class Command:
+    names: tuple[str, ...]
+    arguments: str
+    summary: str
+    run: Callable[[Pause, str], Resume | None]
+
+    @property
+    def usage(self) -> str:
+        return f"{'/'.join(self.names)} {self.arguments}".strip()
+
+    @property
+    def takes_expression(self) -> bool:
+        return "EXPR" in self.arguments
+
+
+def _help(pause: Pause, argument: str) -> None:
+    if argument and argument not in BY_NAME:
+        raise CommandError(f"There is no command `{argument}`. `help` lists them.")
+    commands = [BY_NAME[argument]] if argument else COMMANDS
+    width = max(len(command.usage) for command in commands) + 2
+    pause.write([[*fit([(c.usage, "name")], width), (c.summary, "plain")] for c in commands])
+    if not argument:
+        pause.say("Any other line is Python. `!` in front of a line makes it Python.", "dim")
+
+
+def _command(
+    names: str, arguments: str, summary: str, run: Callable[[Pause, str], Resume | None]
+) -> Command:
+    return Command(tuple(names.split()), arguments, summary, run)
+
+
+COMMANDS = (
+    _command("p", "EXPR", "Print a value", looking.print_value),
+    _command("pp", "EXPR", "Pretty-print a value", looking.pretty_print),
+    _command("stats", "EXPR", "Range, mean, deviation, NaN and inf", looking.stats),
+    _command("hist", "EXPR", "Histogram of an array", looking.hist),
+    _command("tree", "[EXPR]", "A module or pytree, or all the variables", looking.tree),
+    _command("u up", "[N]", "Go to the caller's frame", stack.up),
+    _command("d down", "[N]", "Go back towards the breakpoint", stack.down),
+    _command("w where bt", "", "List the frames", stack.where),
+    _command("l list", "[LINE]", "Show the source around a line", stack.list_source),
+    _command("ll", "", "Show the whole function", stack.list_function),
+    _command("c cont continue", "[N]", "Continue; to the Nth stop from here", stopping.resume),
+    _command("b", "", "List the breakpoints hit so far", stopping.list_breakpoints),
+    _command("condition", "[BP] [EXPR]", "Stop only if EXPR holds, or always", stopping.condition),
+    _command("ignore", "[BP] N", "Pass the next N stops", stopping.ignore),
+    _command("disable", "[BP…]", "Stop no more at a breakpoint", stopping.disable),
+    _command("enable", "[BP…]", "Stop there again", stopping.enable),
+    _command("detach", "", "Continue, and never stop again", stopping.detach),
+    _command("q quit exit", "", "End the program", stopping.quit_program),
+    _command("help", "[COMMAND]", "List the commands", _help),
+)
+BY_NAME = {name: command for command in COMMANDS for name in command.names}

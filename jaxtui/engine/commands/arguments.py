@@ -1,0 +1,16 @@
+"""Checks on the arguments of commands."""
+
+from jaxtui.engine.pause import CommandError
+
+
+def whole_number(argument: str, least: int, example: str, default: int | None = None) -> int:
+    if not argument and default is not None:
+        return default
+    if not (argument.isdecimal() and len(argument) < 19 and int(argument) >= least):
+        raise CommandError(f"Expected a whole number from {least} up, as in `{example}`.")
+    return int(argument)
+
+
+def nothing(argument: str, command: str) -> None:
+    if argument:
+        raise CommandError(f"`{command}` takes no argument. For Python, start the line with `!`.")

@@ -1,0 +1,111 @@
+"""Reads a typed line as a command or as Python, and runs it."""
+
+import ast
+import codeop
+import re
+import warnings
+
+from jaxtui.engine.commands import BY_NAME, Command
+from jaxtui.engine.commands.looking import run_python
+from jaxtui.engine.pause import CommandError, Pause, Resume
+from jaxtui.engine.scope import PROMPT_FILENAME
+from jaxtui.values.text import Line, error_text, lines_of
+
+_CHANGED_OBJECT = (
+    "Objects that hold JAX arrays are copies here, and the program will not see changes to them."
+    " Any other object may be the program's own."
+)
+
+
+class Console:
+    def __init__(self, pause: Pause) -> None:
+        self.pause = pause
+        self._block: list[str] = []
+
+    @property
+    def wants_more(self) -> bool:
+        """A statement has been begun, and the next line continues it."""
+        return bool(self._block)
+
+    def abandon_block(self) -> None:
+        self._block.clear()
+
+    def run(self, line: str) -> Resume | None:
+        """Run one line. Whatever goes wrong is written to the console."""
+        try:
+            found = None if self._block else self.parse(line)
+            if found:
+                return found[0].run(self.pause, found[1])
+            self._python(line if self._block else line.strip().removeprefix("!").lstrip())
+        except KeyboardInterrupt:
+            self.pause.say("Interrupted.", "notice")
+        except CommandError as error:
+            self.pause.say(f"*** {error}", "notice")
+        except SystemExit:
+            self.pause.say("*** SystemExit was ignored. `q` ends the program.", "notice")
+        except BaseException as error:
+            self.pause.say(f"*** {error_text(error)}", "notice")
+        return None
+
+    def parse(self, line: str) -> tuple[Command, str] | None:
+        """Return the command and its argument, or None if the line is Python.
+
+        Models are full of variables named `p`, `q`, `w`, `b` and `d`, so a line that reads as
+        Python about one of them is Python: `c = 1`, `b[0]`, `q @ k.T`.
+        """
+        line = {"?": "help", "exit()": "exit", "quit()": "quit"}.get(line.strip(), line.strip())
+        match = re.fullmatch(r"([a-z]+)(\W.*)?", line, re.S)
+        if not match or match[1] not in BY_NAME:
+            return None
+        command, rest = BY_NAME[match[1]], match[2] or ""
+        argument = rest.strip()
+        if not argument:
+            return command, ""
+        if not rest[0].isspace():
+            is_call = rest[0] == "(" and match[1] not in self.pause.scope.names
+            return (command, argument) if is_call and command.takes_expression else None
+        if command.takes_expression and _parses(argument, "eval"):
+            return command, argument
+        return None if _parses(line, "exec") or argument[0] == "=" else (command, argument)
+
+    def _python(self, line: str) -> None:
+        block, self._block = [*self._block, line], []
+        source = "\n".join(block)
+        if not source.strip():
+            return
+        if _is_unfinished(source):
+            self._block = block
+            return
+        scope = self.pause.scope
+
+        def execute() -> list[Line]:
+            outcome = scope.execute(source)
+            is_name = source.isidentifier()
+            lines = lines_of(repr(outcome.value)) if outcome.value is not None or is_name else []
+            if outcome.assigned:
+                names = ", ".join(outcome.assigned)
+                lines += lines_of(f"({names}: for this stop only; the program will not see it)", "dim")
+            if outcome.changed_object:
+                lines += lines_of(f"({_CHANGED_OBJECT})", "dim")
+            return lines
+
+        try:
+            run_python(self.pause, source, execute)
+        finally:
+            self.pause.forget_tree()
+
+
+def _parses(source: str, mode: str) -> bool:
+    try:
+        ast.parse(source, mode=mode)
+    except (SyntaxError, ValueError):
+        return False
+    return True
+
+
+def _is_unfinished(source: str) -> bool:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return codeop.compile_command(source, PROMPT_FILENAME, "single") is None
+        except SyntaxError:
+            return False  # Running it gives the error, unless it is several whole statements.

@@ -1,0 +1,196 @@
+"""Ends the program from a stop as `sys.exit(0)` on its main thread would.
+
+A callback cannot simply raise: XLA turns the exception into an error of its own, which the program
+may catch, and the callback may not be on the main thread at all. So the main thread is made to
+raise `Quit`, and the computation is aborted only to wake it.
+"""
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from types import FrameType
+from typing import Any, NoReturn
+
+from jaxtui.engine.threads import can_spawn, is_exiting, raise_in, spawn
+from jaxtui.jax_internals import shutdown
+from jaxtui.jax_internals.callback import Origin, find_origin, stack_from
+from jaxtui.link.output import flush_streams
+
+_ABORTED = "jaxtui ended the program"
+# Seconds after `q` at which gentler means are given up.
+_INTERRUPT_AFTER = 0.7
+_ABORT_AFTER = 1.5
+_EXIT_AFTER = 4.0
+
+_main_is_leaving = threading.Event()
+_in_flight: "weakref.WeakSet[Quit]" = weakref.WeakSet()
+
+
+class Quit(SystemExit):
+    def __init__(self) -> None:
+        super().__init__(0)
+        origin = find_origin(sys._getframe())
+        if origin.compiled and origin.caller:
+            _raise_on_return_to(origin.caller)  # XLA is about to swallow this one.
+        elif _on_main_thread():
+            _in_flight.add(self)
+            _main_is_leaving.set()
+
+
+class Quitting:
+    def __init__(self, origin: Origin) -> None:
+        """Begin on the stopped thread, which must then call `leave`."""
+        self._began = time.monotonic()
+        self._devices = shutdown.devices_running(origin.caller) if origin.compiled else 1
+        self._all_devices_here = threading.Barrier(self._devices, timeout=0.1)
+        self._still_computing = origin.compiled
+        self._interrupted = False
+        self._in_exit_handlers = is_exiting() and _main_stack()[-1:] != ["_shutdown"]
+        # Work that XLA's threads still run would keep Python from shutting down, or crash it.
+        self._skip_teardown = origin.compiled and origin.caller is None
+        self._finishing = threading.Lock()
+        shutdown.silence_callback_errors()
+        shutdown.stop_waiting_at_exit()
+        shutdown.intercept_runtime_errors(_replace_abort)
+        self._silence_hooks()
+        atexit.register(self._at_exit)
+        self._from_afar = not _on_main_thread()
+        if self._from_afar and not is_exiting():
+            raise_in(threading.main_thread(), Quit)
+        if can_spawn():
+            spawn(self._watch)
+
+    def leave(self, origin: Origin) -> None:
+        """Leave the callback of the stop, or of any breakpoint that is hit after it."""
+        if _main_is_leaving.is_set():
+            if not (_in_flight or self._interrupted or is_exiting()):
+                self._finish()  # The program caught Quit and went on.
+            if _on_main_thread() or not (origin.caller or self._still_computing):
+                return  # The program's cleanup may need this work.
+        if not origin.compiled:
+            raise Quit
+        if origin.caller:
+            _raise_on_return_to(origin.caller)
+        if self._may_abort():
+            self._still_computing = False
+            raise RuntimeError(_ABORTED)
+
+    def _may_abort(self) -> bool:
+        """A device that aborts alone leaves the others waiting for it in the next collective."""
+        if time.monotonic() - self._began > _ABORT_AFTER:
+            return True
+        barrier = self._all_devices_here
+        try:
+            barrier.wait()
+        except threading.BrokenBarrierError:
+            if self._all_devices_here is barrier:
+                self._all_devices_here = threading.Barrier(self._devices, timeout=0.1)
+            return False
+        return True
+
+    def _watch(self) -> None:
+        """Step in wherever the main thread is stuck. Its cleanup may take as long as it likes."""
+        if not _main_is_leaving.wait(_INTERRUPT_AFTER) and self._main_is_waiting():
+            position = _main_position()
+            self._interrupt_main()
+            while not _main_is_leaving.wait(0.02) and self._main_is_waiting():
+                if self._interrupted and _main_position() != position:
+                    _main_is_leaving.set()
+                elif time.monotonic() - self._began > _EXIT_AFTER:
+                    self._finish()
+        while not is_exiting():
+            time.sleep(0.05)
+        time.sleep(_EXIT_AFTER / 2)
+        if not self._in_exit_handlers:
+            self._finish()  # Python is waiting for the program's other threads.
+
+    def _main_is_waiting(self) -> bool:
+        return not is_exiting() or not shutdown.WAITS_AT_EXIT.isdisjoint(_main_stack())
+
+    def _interrupt_main(self) -> None:
+        """Only a signal wakes a thread that sleeps or waits."""
+        handler = signal.getsignal(signal.SIGINT)
+        if not (self._from_afar and callable(handler)):
+            return
+        if handler is signal.default_int_handler:
+            # KeyboardInterrupt takes the place of Quit, which would cut the first `finally` short.
+            # A handler of the program's own meets the pending Quit as soon as it starts.
+            raise_in(threading.main_thread(), None)
+            self._interrupted = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _silence_hooks(self) -> None:
+        on_uncaught, on_unraisable = sys.excepthook, sys.unraisablehook
+
+        def is_ours(error: BaseException | None) -> bool:
+            is_interrupt = self._interrupted and isinstance(error, KeyboardInterrupt)
+            return is_interrupt or isinstance(error, Quit) or _ABORTED in str(error)
+
+        def uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            if is_ours(error):
+                raise SystemExit(0)
+            on_uncaught(kind, error, traceback)
+
+        def unraisable(report: Any) -> None:
+            if not is_ours(report.exc_value):
+                on_unraisable(report)
+
+        sys.excepthook, sys.unraisablehook = uncaught, unraisable
+
+    def _at_exit(self) -> None:
+        if self._skip_teardown:
+            self._finish()
+        self._in_exit_handlers = True
+
+    def _finish(self) -> NoReturn:
+        """Do the part of Python's exit that the program can notice, and skip the rest."""
+        with self._finishing:
+            if not self._in_exit_handlers:
+                self._in_exit_handlers = True
+                atexit.unregister(self._at_exit)
+                atexit._run_exitfuncs()
+            for stream in gc.get_objects():
+                if issubclass(type(stream), io.IOBase):
+                    with contextlib.suppress(Exception):
+                        stream.flush()
+            flush_streams()
+            os._exit(0)
+
+
+def _replace_abort(message: str) -> None:
+    if _ABORTED in message:
+        raise Quit
+
+
+def _raise_on_return_to(frame: FrameType) -> None:
+    """Raise Quit in `frame` once XLA returns to it, whether with an error or with results."""
+
+    def trace(*_: object) -> NoReturn:
+        raise Quit
+
+    frame.f_trace = trace
+    sys.settrace(lambda *_: None)
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _main_stack() -> list[str]:
+    return [frame.f_code.co_name for frame in stack_from(_main_frame())]
+
+
+def _main_position() -> object:
+    frame = _main_frame()
+    return frame and (frame.f_code, frame.f_lasti)

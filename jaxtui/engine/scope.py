@@ -1,0 +1,170 @@
+"""The Python namespace of one frame at one stop."""
+
+import ast
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.engine.structure import ArrayMapper, Parts, parts_of
+from jaxtui.engine.threads import run_aside
+from jaxtui.jax_internals.arrays import Workbench, needs_64_bits, with_64_bits
+from jaxtui.values.source import is_library, nested_code
+from jaxtui.values.stop import Frame, is_definition
+
+T = TypeVar("T")
+PROMPT_FILENAME = "<jaxtui prompt>"
+
+workbench = functools.cache(Workbench)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any = None
+    assigned: tuple[str, ...] = ()
+    changed_object: bool = False
+
+
+class Scope:
+    """Globals and locals share one dict, so that comprehensions and lambdas see the locals.
+
+    A variable's arrays move to the workbench when a line first names it.
+    """
+
+    def __init__(
+        self, frame: Frame, interrupted: Callable[[], bool], globals_moved_on: bool = False
+    ) -> None:
+        self.frame = frame
+        self.names: dict[str, Any] = {"jax": jax, "jnp": jnp, "np": np}
+        self.names |= {**frame.globals, **frame.locals}
+        self.assigned: dict[str, Any] = {}
+        self._interrupted = interrupted
+        self._globals_moved_on = globals_moved_on
+        self._adopted: set[str] = set()
+        self._adopt = ArrayMapper(self._adopt_array, _parts_or_references)
+        self._uses_64_bits = False
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Run anything that may call the user's code or JAX."""
+
+        def on_workbench() -> T:
+            with workbench().in_use():
+                return work()
+
+        return run_aside(on_workbench, self._interrupted)
+
+    def evaluate(self, expression: str) -> Any:
+        """Call this inside `run`."""
+        return self._eval(compile_expression(expression))
+
+    def execute(self, source: str) -> Outcome:
+        """Run statements; a last expression gives the value. Call this inside `run`."""
+        module = ast.parse(source, PROMPT_FILENAME)
+        changed_object = any(
+            isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+            for node in ast.walk(module)
+        )
+        last = module.body[-1] if module.body else None
+        codes = []
+        if isinstance(last, ast.Expr):
+            module.body.pop()
+            codes.append(compile(ast.Expression(last.value), PROMPT_FILENAME, "eval"))
+        codes.insert(0, compile(module, PROMPT_FILENAME, "exec"))
+        for code in codes:
+            self._prepare(code)
+        before = dict(self.names)
+        try:
+            value = [self._eval(code) for code in codes][-1]
+        finally:
+            changed = {
+                name: new
+                for name, new in self.names.items()
+                if name != "__builtins__" and (name not in before or before[name] is not new)
+            }
+            self.assigned |= changed
+            self.assigned = {k: v for k, v in self.assigned.items() if k in self.names}
+        return Outcome(value, (*changed, *(before.keys() - self.names.keys())), changed_object)
+
+    def caveats(self, source: str) -> list[str]:
+        """Say which of the variables in this source do not hold the values of this stop."""
+        try:
+            nodes = ast.walk(ast.parse(source.strip()))
+        except (SyntaxError, ValueError):
+            return []
+        notes: dict[str, list[str]] = {}
+        for name in dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name)):
+            if note := self._note_on(name):
+                notes.setdefault(note, []).append(name)
+        return [f"({', '.join(names)}: {note})" for note, names in notes.items()]
+
+    def _note_on(self, name: str) -> str:
+        if name in self.assigned or is_definition(self.names.get(name)):
+            return ""
+        if name in self.frame.locals:
+            return self.frame.note_on(name)
+        if name in self.frame.globals and self._globals_moved_on:
+            return "the global as it is now; the program's thread has run on"
+        return ""
+
+    def _eval(self, code: CodeType) -> Any:
+        self._prepare(code)
+        with with_64_bits() if self._uses_64_bits else contextlib.nullcontext():
+            return eval(code, self.names)
+
+    def _prepare(self, code: CodeType) -> None:
+        for name in _names_in(code):
+            if name in self.names and name not in self._adopted and name not in self.assigned:
+                self.names[name] = self._adopt(self.names[name])
+                self._adopted.add(name)
+
+    def _adopt_array(self, array: Any) -> Any:
+        twin = workbench().adopt(array)
+        self._uses_64_bits |= needs_64_bits(twin)
+        return twin
+
+
+@functools.lru_cache(maxsize=256)
+def compile_expression(expression: str) -> CodeType:
+    return compile(expression.strip(), PROMPT_FILENAME, "eval")
+
+
+def _names_in(code: CodeType) -> Iterable[str]:
+    return dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names)
+
+
+def _parts_or_references(value: Any) -> Parts | None:
+    """Treat a function of the user's as holding the globals and cells that it reads.
+
+    Else it would mix the program's arrays with ours, or wait for one that is not computed yet.
+    """
+    if type(value) is not FunctionType:
+        return parts_of(value)
+    filename = value.__code__.co_filename
+    if filename == PROMPT_FILENAME or is_library(filename):
+        return None
+    used = {n: value.__globals__[n] for n in _names_in(value.__code__) if n in value.__globals__}
+    cells = list(_cell_contents(value))
+
+    def rebuild(values: list[Any]) -> FunctionType:
+        names = value.__globals__ | dict(zip(used, values, strict=False))
+        closure = tuple(CellType(content) for content in values[len(used) :])
+        twin = FunctionType(value.__code__, names, value.__name__, value.__defaults__, closure)
+        twin.__kwdefaults__ = value.__kwdefaults__
+        vars(twin).update(vars(value))
+        return twin
+
+    return Parts(range(len(used) + len(cells)), [*used.values(), *cells], rebuild)
+
+
+def _cell_contents(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            yield None

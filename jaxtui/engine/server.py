@@ -1,0 +1,192 @@
+"""Serves one stop after another to the app. The paused thread only listens, and never computes."""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from jaxtui.engine import views
+from jaxtui.engine.completion import complete
+from jaxtui.engine.console import Console
+from jaxtui.engine.pause import Pause, Resume
+from jaxtui.engine.scope import workbench
+from jaxtui.engine.threads import spawn
+from jaxtui.link import messages
+from jaxtui.link.channel import Channel, LinkClosed, readable
+from jaxtui.values.text import error_text
+
+_IDLE_SECONDS = 0.2
+
+
+class Server:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._serial = 0
+        self._sources = views.SourceIds()
+        # Lines that were typed ahead of a `c` belong to the next stop.
+        self._typed_ahead: deque[object] = deque()
+
+    def serve(self, pause: Pause, idle: Callable[[], None] = lambda: None) -> Resume:
+        self._serial += 1
+        visit = _Visit(pause, self._serial, self._channel, self._sources, self._typed_ahead)
+        try:
+            idle()
+            self._channel.send(views.describe(pause, self._serial))
+            visit.commands.wake()
+            while visit.resume is None:
+                ready = readable([self._channel.fileno(), visit.resumed], _IDLE_SECONDS)
+                if not ready:
+                    idle()
+                elif visit.resumed not in ready:
+                    visit.dispatch(self._channel.receive())
+        finally:
+            visit.end()
+        with contextlib.suppress(LinkClosed):
+            self._channel.send(messages.Running())
+        return visit.resume
+
+    def forget_typed_ahead(self) -> None:
+        self._typed_ahead.clear()
+
+
+class _InOrder:
+    """Handles items one at a time, on a thread that exists only while there are some."""
+
+    def __init__(self, items: deque[object], handle: Callable[[object], None]) -> None:
+        self._items = items
+        self._handle = handle
+        self._lock = threading.Lock()
+        self._is_busy = False
+        self.is_closed = False
+
+    def add(self, item: object) -> None:
+        self._items.append(item)
+        self.wake()
+
+    def wake(self) -> None:
+        with self._lock:
+            was_busy, self._is_busy = self._is_busy, True
+        if not was_busy:
+            spawn(self._drain)
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if self.is_closed or not self._items:
+                    self._is_busy = False
+                    return
+                item = self._items.popleft()
+            self._handle(item)
+
+
+class _Visit:
+    """The app's requests during one stop."""
+
+    def __init__(
+        self,
+        pause: Pause,
+        serial: int,
+        channel: Channel,
+        sources: views.SourceIds,
+        typed_ahead: deque[object],
+    ) -> None:
+        self._pause = pause
+        self._serial = serial
+        self._channel = channel
+        self._sources = sources
+        self._console = Console(pause)
+        self._interrupt = threading.Event()
+        self._is_over = False
+        self._ending = threading.Lock()
+        self._typed_ahead = typed_ahead
+        self.commands = _InOrder(typed_ahead, self._run)
+        self._frames = _InOrder(deque(), self._answer)
+        self.resume: Resume | None = None
+        self.resumed, self._signal_resumed = os.pipe()
+        pause.write = lambda lines: self._send(messages.Printed(lines))
+        pause.interrupted = lambda: self._is_over or self._interrupt.is_set()
+
+    def dispatch(self, message: object) -> None:
+        if getattr(message, "stop", self._serial) != self._serial:
+            return
+        match message:
+            case messages.Interrupt():
+                self._typed_ahead.clear()
+                self._interrupt.set()
+                self.commands.add(message)
+            case messages.RunLine(line="quit", typed=False):
+                self._resume(Resume.QUIT)  # It must not wait behind a runaway expression.
+            case messages.RunLine() | messages.SelectFrame() | messages.AskCompletions():
+                self.commands.add(message)
+            case messages.AskFrame():
+                self._frames.add(message)
+            case _:
+                spawn(lambda: self._answer(message))
+
+    def end(self) -> None:
+        with self._ending:
+            self._is_over = self.commands.is_closed = self._frames.is_closed = True
+            os.close(self.resumed)
+            os.close(self._signal_resumed)
+
+    def _resume(self, resume: Resume) -> None:
+        with self._ending:
+            if not self._is_over:
+                self.commands.is_closed = True
+                self.resume = resume
+                os.write(self._signal_resumed, b".")
+
+    def _run(self, message: object) -> None:
+        pause, console = self._pause, self._console
+        match message:
+            case messages.SelectFrame(self._serial, frame):
+                pause.index = frame
+            case messages.AskCompletions(text):
+                self._send(messages.Completions(text, *complete(pause, text)))
+            case messages.Interrupt():
+                self._interrupt.clear()
+                console.abandon_block()
+                self._send(messages.Finished(None, wants_more=False))
+            case messages.RunLine(line, width, typed):
+                if typed:
+                    self._send(messages.Started(line))
+                else:
+                    console.abandon_block()
+                pause.width, index = width, pause.index
+                if resume := console.run(line):
+                    self._resume(resume)
+                else:
+                    moved_to = None if pause.index == index else pause.index
+                    self._send(messages.Finished(moved_to, console.wants_more))
+
+    def _answer(self, ask: object) -> None:
+        try:
+            # A `repr` or a flatten function may use JAX.
+            with workbench().in_use():
+                for answer in self._answers(ask):
+                    self._send(answer)
+        except views.Dropped:
+            return
+        except Exception as error:
+            self._pause.say(f"*** A value could not be shown ({error_text(error)}).", "notice")
+
+    def _answers(self, ask: object) -> Iterable[object]:
+        match ask:
+            case messages.AskFrame():
+                return [views.frame_view(self._pause, ask, self._sources)]
+            case messages.AskSummaries():
+                return views.summaries(self._pause, ask, self._checkpoint)
+            case messages.AskCells():
+                return views.cells(self._pause, ask)
+        return ()
+
+    def _checkpoint(self) -> None:
+        if self._is_over:
+            raise views.Dropped
+
+    def _send(self, message: object) -> None:
+        # A view goes out regardless: it may carry the only copy of a file's lines.
+        if not self._is_over or isinstance(message, messages.FrameView):
+            with contextlib.suppress(LinkClosed):  # The listening thread finds that out too.
+                self._channel.send(message)

@@ -1,0 +1,78 @@
+"""Gives code typed at the prompt standard streams of its own."""
+
+import io
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+MAX_LINES = 5000
+_MAX_LINE_LENGTH = 100_000
+_NAMES = ("stdin", "stdout", "stderr")
+_this_thread = threading.local()
+
+
+class Printed(io.TextIOBase):
+    """Hands on whole lines. It reads as empty: `input()` would take keys from the debugger."""
+
+    def __init__(self, emit: Callable[[str], None]) -> None:
+        self._emit = emit
+        self._partial = ""
+        self._lines = 0
+
+    def write(self, text: str) -> int:
+        if self._lines <= MAX_LINES:
+            whole, newline, self._partial = (self._partial + text).rpartition("\n")
+            self._partial = self._partial[:_MAX_LINE_LENGTH]
+            if newline:
+                self._lines += whole.count("\n") + 1
+                self._emit(whole)
+            if self._lines > MAX_LINES:
+                self._emit(f"(output after {MAX_LINES:,} lines is not shown)")
+        return len(text)
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        return ""
+
+    def finish(self) -> None:
+        if self._partial:
+            self.write("\n")
+        self._lines = MAX_LINES + 1
+
+    def claim_this_thread(self) -> None:
+        _this_thread.printed = self
+
+
+class _Switch:
+    """Stands in for a standard stream. The program's own threads still reach the real one."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(_this_thread, "printed", None) or self._real, name)
+
+    def __iter__(self) -> Any:
+        return self.__getattr__("__iter__")()
+
+
+# `print` borrows sys.stdout without a reference, so a stand-in must never be freed.
+_switches: dict[int, _Switch] = {}
+
+
+@contextmanager
+def diverted(emit: Callable[[str], None]) -> Iterator[Printed]:
+    """Send to `emit` what is printed by the thread that claims the stream."""
+    printed = Printed(emit)
+    originals = {name: stream for name in _NAMES if (stream := getattr(sys, name)) is not None}
+    for name, stream in originals.items():
+        setattr(sys, name, _switches.setdefault(id(stream), _Switch(stream)))
+    try:
+        yield printed
+    finally:
+        for name, stream in originals.items():
+            if getattr(sys, name) is _switches[id(stream)]:
+                setattr(sys, name, stream)
+        printed.finish()
+        _this_thread.printed = None

@@ -1,0 +1,210 @@
+"""Takes values apart and puts them together again: containers, pytrees and plain objects.
+
+`jax.tree` is not enough: it sorts dict keys, follows cycles for ever and does not enter a class
+that nobody registered.
+"""
+
+import copy
+import dataclasses
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxtui.jax_internals.arrays import is_array
+from jaxtui.values.stats import Checkpoint, carry_on
+from jaxtui.values.stop import is_definition, own_attributes
+
+MAX_DEPTH = 100
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type})
+_RECORDS = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    keys: Sequence[Any]
+    values: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+    attributes: bool = False
+    """The keys are names of attributes, not subscripts."""
+
+    def step(self, position: int) -> str:
+        """The Python that leads from the whole to this part."""
+        key = self.keys[position]
+        if self.attributes and str(key).isidentifier():
+            return f".{key}"
+        return f"[{key}]" if self.attributes else f"[{safe_repr(key)}]"
+
+
+def safe_repr(value: object) -> str:
+    try:
+        return repr(value)
+    except Exception as error:
+        return f"<{type(value).__name__}: its repr raised {type(error).__name__}>"
+
+
+def parts_of(value: Any) -> Parts | None:
+    """Return one level of a value, or None if it is a leaf."""
+    kind = type(value)
+    if kind in _ATOMS or is_array(value):
+        return None
+    if kind in (list, tuple):
+        return Parts(range(len(value)), value, kind)
+    try:
+        if kind is dict:
+            return _dict_parts(value)
+        return _pytree_parts(value) or _object_parts(value)
+    except Exception:
+        # The user's flatten function failed, or another thread changed the value.
+        return None
+
+
+def may_hold_arrays(parts: Parts) -> bool:
+    """False for a long list of numbers or words, which is then not walked item by item."""
+    return not _ATOMS.issuperset(map(type, parts.values))
+
+
+def arrays_in(value: Any, checkpoint: Checkpoint = carry_on) -> Iterator[Any]:
+    """Yield each array in a value once."""
+    # Holding what we have seen keeps its id from being used again.
+    seen: dict[int, Any] = {}
+    stack = [(value, 0)]
+    while stack:
+        item, depth = stack.pop()
+        if id(item) in seen or depth > MAX_DEPTH:
+            continue
+        seen[id(item)] = item
+        checkpoint()
+        if is_array(item):
+            yield item
+        elif (parts := parts_of(item)) and may_hold_arrays(parts):
+            stack += [(part, depth + 1) for part in reversed(parts.values)]
+
+
+class ArrayMapper:
+    """Replaces the arrays in values. Only objects that hold a replaced array are copied.
+
+    What several values share stays shared. A reference that closes a cycle keeps pointing at the
+    original.
+    """
+
+    def __init__(
+        self, replace: Callable[[Any], Any], split: Callable[[Any], Parts | None] = parts_of
+    ) -> None:
+        self._replace = replace
+        self._split = split
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any, depth: int = 0) -> Any:
+        if type(value) in _ATOMS or depth > MAX_DEPTH:
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value
+            try:
+                self._done[id(value)] = value, self._map(value, depth)
+            except BaseException:
+                del self._done[id(value)]
+                raise
+        return self._done[id(value)][1]
+
+    def _map(self, value: Any, depth: int) -> Any:
+        if is_array(value):
+            return self._replace(value)
+        parts = self._split(value)
+        if parts is None or not may_hold_arrays(parts):
+            return value
+        mapped = [self(part, depth + 1) for part in parts.values]
+        if all(new is old for new, old in zip(mapped, parts.values, strict=True)):
+            return value
+        try:
+            return parts.rebuild(mapped)
+        except Exception:
+            return _rebuild_by_force(value, parts, mapped)
+
+
+def _rebuild_by_force(value: Any, parts: Parts, mapped: list[Any]) -> Any:
+    """For a class whose constructor refuses the new arrays: set them without it."""
+    replaced = {id(old): new for old, new in zip(parts.values, mapped, strict=True)}
+    fields = _object_parts(value)
+    if fields and replaced.keys() <= set(map(id, fields.values)):
+        return fields.rebuild([replaced.get(id(field), field) for field in fields.values])
+    return dict(zip(parts.keys, mapped, strict=True))
+
+
+def _dict_parts(value: dict[Any, Any]) -> Parts:
+    items = list(value.items())
+    keys = [key for key, _ in items]
+
+    def rebuild(values: list[Any]) -> dict[Any, Any]:
+        twin = copy.copy(value)
+        twin.update(zip(keys, values, strict=True))
+        return twin
+
+    return Parts(keys, [item for _, item in items], rebuild)
+
+
+def _pytree_parts(value: Any) -> Parts | None:
+    is_root = iter([True])
+    try:
+        children, structure = jax.tree_util.tree_flatten_with_path(
+            value, is_leaf=lambda _: not next(is_root, False)
+        )
+    except Exception:
+        return None
+    if children and not children[0][0]:
+        return None
+    entries = [path[0] for path, _ in children]
+    values = [child for _, child in children]
+    if all(isinstance(entry, jax.tree_util.GetAttrKey) for entry in entries):
+        return Parts([entry.name for entry in entries], values, structure.unflatten, True)
+    if all(isinstance(entry, jax.tree_util.FlattenedIndexKey) for entry in entries):
+        # Registered without names: the attributes usually tell.
+        names = {id(field): name for name, field in own_attributes(value).items()}
+        keys = [names.get(id(child), position) for position, child in enumerate(values)]
+        if len(set(keys)) == len(keys):
+            return Parts(keys, values, structure.unflatten, True)
+    keys = [getattr(e, "key", getattr(e, "idx", getattr(e, "name", e))) for e in entries]
+    return Parts(keys, values, structure.unflatten)
+
+
+def _object_parts(value: Any) -> Parts | None:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return _dict_parts(value)
+    if issubclass(kind, deque):
+        return Parts(range(len(value)), list(value), lambda items: deque(items, value.maxlen))
+    if issubclass(kind, list | tuple):
+        return Parts(range(len(value)), list(value), kind)
+    package = str(kind.__module__).partition(".")[0]
+    # A logger, a thread or a mesh holds no array of the user's, but leads to half the process.
+    is_machinery = package in sys.stdlib_module_names or package in ("jax", "jaxlib")
+    if is_definition(value) or (is_machinery and kind.__name__ not in _RECORDS):
+        return None
+    fields = {**_slots(value), **own_attributes(value)}
+
+    def rebuild(values: list[Any]) -> Any:
+        twin = object.__new__(kind) if kind.__new__ is object.__new__ else copy.copy(value)
+        in_dict = own_attributes(value)
+        for name, field in zip(fields, values, strict=True):
+            if name in in_dict:
+                own_attributes(twin)[name] = field
+            else:
+                object.__setattr__(twin, name, field)
+        return twin
+
+    return Parts(list(fields), list(fields.values()), rebuild, True) if fields else None
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    found = {}
+    for kind in type(value).__mro__:
+        if "__slots__" in vars(kind):
+            for name, member in vars(kind).items():
+                if type(member).__name__ == "member_descriptor":
+                    try:
+                        found[name] = member.__get__(value)
+                    except AttributeError:
+                        continue
+    return found

@@ -1,0 +1,75 @@
+"""Runs the user's code on a thread that can be interrupted and, failing that, left behind."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_this_thread = threading.local()
+
+
+def is_helper() -> bool:
+    """Whether this thread is the debugger's, and not the program's."""
+    return bool(getattr(_this_thread, "is_helper", False))
+
+
+def is_exiting() -> bool:
+    """Whether the main thread is past the program's last line."""
+    return bool(getattr(threading, "_SHUTTING_DOWN", False))
+
+
+def spawn(work: Callable[[], object]) -> threading.Thread | None:
+    """Start a daemon thread. Python 3.12 refuses one during exit; the work is then done here."""
+
+    def run() -> None:
+        was_helper, _this_thread.is_helper = is_helper(), True
+        try:
+            work()
+        finally:
+            _this_thread.is_helper = was_helper
+
+    thread = threading.Thread(target=run, name="jaxtui", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        run()
+        return None
+    return thread
+
+
+def can_spawn() -> bool:
+    return spawn(lambda: None) is not None
+
+
+def raise_in(thread: threading.Thread, error: type[BaseException] | None) -> None:
+    """Make a thread raise when it next runs Python; None takes that back."""
+    pending = ctypes.py_object(error) if error else None
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), pending)
+
+
+def run_aside(work: Callable[[], T], interrupted: Callable[[], bool]) -> T:
+    """Return what `work` returns, or raise KeyboardInterrupt as soon as `interrupted` says so."""
+    results: list[T] = []
+    errors: list[Any] = []
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    thread = spawn(run)
+    try:
+        while not done.wait(0.02):
+            if interrupted():
+                raise KeyboardInterrupt
+    finally:
+        # This ends a Python loop. A sleep or an XLA loop goes on, unheard.
+        if thread and not done.is_set():
+            raise_in(thread, SystemExit)
+    if errors:
+        raise errors.pop()
+    return results[0]

@@ -1,0 +1,142 @@
+"""Reads JAX arrays without running JAX, and computes with them while JAX is paused."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config
+from jax._src.lib import xla_client
+
+from jaxtui.values.arrays import Array, HostCopy, Missing
+
+_ARRAYS = (np.ndarray, np.generic, Missing, jax.core.Tracer, jax.Array)
+LEAKED = "not captured: JAX passes only the tracers in pytrees"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_array_type(kind: type) -> bool:
+    return issubclass(kind, _ARRAYS) or issubclass(kind, xla_client.ArrayImpl)
+
+
+def is_array(value: object) -> bool:
+    # `isinstance` would read `__class__`, which runs the user's code if the value is a proxy.
+    return _is_array_type(type(value))  # type: ignore[arg-type]
+
+
+def is_tracer(value: object) -> bool:
+    return issubclass(type(value), jax.core.Tracer)
+
+
+def is_key(array: Any) -> bool:
+    return not isinstance(array, Missing) and jax.dtypes.issubdtype(
+        array.dtype, jax.dtypes.prng_key
+    )
+
+
+def why_unreadable(array: Any) -> str | None:
+    """Say why reading this array would fail or never return, or None if it is safe."""
+    if isinstance(array, Missing):
+        return array.reason
+    if isinstance(array, np.ndarray | np.generic):
+        return None
+    if is_tracer(array):
+        return LEAKED
+    data = _bits(array)
+    if data.is_deleted():
+        return "deleted (donated, or freed by the program)"
+    if not (data.is_fully_addressable or data.is_fully_replicated):
+        return "held in part by other processes"
+    try:
+        ready = data.is_ready()
+    except jax.errors.JaxRuntimeError:
+        return "the result of a failed computation"
+    return None if ready else "still being computed"
+
+
+def read(array: Any) -> Array | Missing:
+    """Return an array's contents on the host. A typed key gives its bits."""
+    reason = why_unreadable(array)
+    if reason is None:
+        try:
+            with jax.transfer_guard("allow"):
+                return np.asarray(_bits(array))
+        except RuntimeError:
+            # The program's own thread may have donated it since we looked.
+            reason = why_unreadable(array) or "the result of a failed computation"
+    return missing(array, reason)
+
+
+def missing(array: Any, reason: str) -> Missing:
+    return Missing(tuple(getattr(array, "shape", ())), getattr(array, "dtype", "?"), reason)
+
+
+def concrete_value(tracer: Any) -> Any | None:
+    """The primal of a tracer of eager differentiation; other tracers have no one value."""
+    return tracer.to_concrete_value()
+
+
+def wait_until_ready(array: Any) -> None:
+    if why_unreadable(array) == "still being computed":
+        try:
+            _bits(array).block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            return  # The program will meet this error itself; we label the array.
+
+
+def _bits(array: Any) -> Any:
+    # `jax.random.key_data` would dispatch an operation.
+    return array._base_array if is_key(array) else array
+
+
+class Workbench:
+    """A CPU device on a client of its own, which runs each operation on the calling thread.
+
+    The program's client queues new work behind the computation that we are pausing.
+    """
+
+    def __init__(self) -> None:
+        self._client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        self.device = self._client.local_devices()[0]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Compute here, free of the checks that the program asked for: NaN is what we look at."""
+        with (
+            jax.default_device(self.device),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.debug_key_reuse(False),
+            jax.transfer_guard("allow"),
+        ):
+            yield
+
+    def adopt(self, array: Any) -> Any:
+        """Return a JAX array's twin on this device. The program's NumPy arrays stay as they are."""
+        if isinstance(array, np.ndarray | np.generic | Missing) and type(array) is not HostCopy:
+            return array
+        contents = read(array)
+        if isinstance(contents, Missing) or contents.dtype == jax.dtypes.float0:
+            return contents
+        if getattr(array, "weak_type", False) and contents.ndim == 0:
+            weak = jax.device_put(contents.item(), self.device)
+            if weak.dtype == contents.dtype:
+                return weak
+        with with_64_bits():
+            twin = jax.device_put(contents, self.device)
+        if is_key(array):
+            return jax.random.wrap_key_data(twin, impl=jax.random.key_impl(array))
+        return twin
+
+
+def with_64_bits() -> Any:
+    return config.enable_x64(True)
+
+
+def needs_64_bits(array: Any) -> bool:
+    """Whether this JAX array was made with x64 on, which may be set for one thread only."""
+    return isinstance(array, jax.Array) and str(array.dtype) in (
+        "float64", "int64", "uint64", "complex128",
+    )  # fmt: skip

@@ -1,0 +1,49 @@
+"""What ending a program needs from JAX."""
+
+import atexit
+import contextlib
+import logging
+from collections.abc import Callable
+from types import FrameType
+
+import jax
+from jax._src import dispatch
+
+WAITS_AT_EXIT = frozenset({"wait_for_tokens", "wait_for_callbacks"})
+"""The exit handlers, JAX's and ours, in which the main thread waits for callbacks."""
+
+
+def wait_for_callbacks() -> None:
+    """Like `jax.effects_barrier`, but it leaves errors for JAX to report."""
+    tokens = dispatch.runtime_tokens
+    for token in [*tokens.current_tokens.values(), *tokens.output_runtime_tokens.values()]:
+        with contextlib.suppress(jax.errors.JaxRuntimeError, SystemExit):
+            token.block_until_ready()
+
+
+def stop_waiting_at_exit() -> None:
+    atexit.unregister(dispatch.wait_for_tokens)
+
+
+def silence_callback_errors() -> None:
+    for name in ("jax._src.debugging", "jax._src.callback"):
+        logging.getLogger(name).disabled = True
+
+
+def devices_running(caller: FrameType | None) -> int:
+    """How many devices run the computation that `caller` launched; at most, if that is unknown."""
+    executable = caller.f_locals.get("self") if caller else None
+    return len(getattr(executable, "_local_devices", None) or jax.local_devices())
+
+
+def intercept_runtime_errors(inspect: Callable[[str], None]) -> None:
+    """Call `inspect` with the message of each new XLA error. What it raises replaces the error."""
+    error_type = jax.errors.JaxRuntimeError
+
+    def initialize(error: BaseException, *arguments: object) -> None:
+        inspect(" ".join(map(str, arguments)))
+        RuntimeError.__init__(error, *arguments)  # type: ignore[arg-type]
+
+    # If a later jaxlib seals the class, the error reaches `sys.excepthook` instead.
+    with contextlib.suppress(TypeError):
+        error_type.__init__ = initialize  # type: ignore[method-assign,assignment]

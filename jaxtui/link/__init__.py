@@ -1,0 +1,1 @@
+"""What joins the program to the app: messages, the socket and the terminal."""

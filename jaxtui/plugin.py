@@ -1,0 +1,19 @@
+"""Registers the "tui" backend. JAX calls `initialize` in every program, so it does almost nothing."""
+
+from typing import Any
+
+
+def initialize() -> None:
+    try:
+        from jaxtui.jax_internals import register_backend
+
+        register_backend("tui", _backend)
+    except Exception:
+        # A program that never asked for a debugger must not hear of it. JAX falls back to jdb.
+        return
+
+
+def _backend(frames: list[Any], thread_id: int | None, /, **keywords: Any) -> None:
+    from jaxtui.capture.dropin import on_breakpoint
+
+    on_breakpoint(frames, keywords)

@@ -1,0 +1,1 @@
+"""Line mode: the front end for pipes, scripts and dumb terminals."""

@@ -1,0 +1,106 @@
+"""Line mode in jdb's voice, for scripts that drive jdb through `stdin=` and `stdout=`.
+
+It extends JAX's own class, so the banner, the prompt and each command's output are jdb's in every
+version. Adding a `do_` method would change what `help` prints.
+"""
+
+import pprint
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxtui.engine.console import Console
+from jaxtui.engine.pause import Pause, Resume
+from jaxtui.engine.scope import compile_expression
+from jaxtui.jax_internals.callback import CliDebugger, DebuggerFrame
+from jaxtui.link.output import warn
+from jaxtui.prompt.interrupts import ctrl_c_caught
+from jaxtui.values.stop import Frame
+from jaxtui.values.text import Line, plain
+
+
+def run_as_jdb(pause: Pause, keywords: dict[str, Any]) -> Resume:
+    for notice in pause.stop.notices:
+        warn(notice)
+    jdb = _Jdb(pause, keywords)
+    with ctrl_c_caught() as pause.interrupted:
+        jdb.run()  # type: ignore[no-untyped-call]
+    return jdb.resume or Resume.CONTINUE
+
+
+class _Jdb(CliDebugger):
+    def __init__(self, pause: Pause, keywords: dict[str, Any]) -> None:
+        super().__init__([_as_jax_frame(frame) for frame in pause.stop.frames], None, **keywords)
+        self.resume: Resume | None = None
+        self._pause = pause
+        self._console = Console(pause)
+        pause.write = self._write
+
+    def onecmd(self, line: str) -> bool:
+        self._pause.index = self.frame_index
+        if line == "EOF":
+            self.resume = Resume.QUIT
+        elif self._is_ours(line):
+            self.lastcmd = line
+            self.resume = self._console.run(line)
+        else:
+            return self._as_jdb(line)
+        return self.resume is not None
+
+    def _is_ours(self, line: str) -> bool:
+        if self._console.wants_more or line.lstrip().startswith("!"):
+            return True
+        if found := self._console.parse(line):
+            names = found[0].names
+            is_jdbs = hasattr(self, f"do_{names[0]}")
+            # To jdb a bare `b` or `tree` is a variable.
+            is_variable = not is_jdbs and line.strip() in self._pause.scope.names
+            return "c" in names or "q" in names or not (is_jdbs or is_variable)
+        return _is_statement(line)
+
+    def _as_jdb(self, line: str) -> bool:
+        word, argument, _ = self.parseline(line)
+        if word in ("p", "pp"):
+            self.lastcmd = line
+            self._print(argument or "", repr if word == "p" else pprint.pformat)
+        elif line.strip() and word not in ("help", "p") and not self._console.parse(line):
+            self.lastcmd = line
+            self._print(line, repr)
+        else:
+            return bool(super().onecmd(line))
+        return False
+
+    def _print(self, expression: str, render: Callable[[Any], str]) -> None:
+        scope = self._pause.scope
+        try:
+            print(scope.run(lambda: render(scope.evaluate(expression))), file=self.stdout)
+        except BaseException:
+            self._error_message()  # type: ignore[no-untyped-call]
+        for caveat in scope.caveats(expression):
+            warn(caveat)
+
+    def _write(self, lines: Sequence[Line]) -> None:
+        for line in lines:
+            print(plain(line).rstrip(), file=self.stdout)
+
+
+def _is_statement(line: str) -> bool:
+    """Whether this is Python that jdb would refuse for not being an expression."""
+    try:
+        compile_expression(line)
+    except (SyntaxError, ValueError):
+        try:
+            compile(line.strip() + ("pass" if line.rstrip().endswith(":") else ""), "", "exec")
+        except (SyntaxError, ValueError):
+            return False
+        return bool(line.strip())
+    return False
+
+
+def _as_jax_frame(frame: Frame) -> DebuggerFrame:
+    first, last = frame.span or (0, 0)
+    source = [*frame.source.lines[first - 1 : last], ""] if frame.span else []
+    offset = frame.lineno - first
+    known = offset if 0 <= offset < len(source) else None
+    return DebuggerFrame(
+        frame.filename, {}, {}, "", source if known is not None else [], frame.lineno, known
+    )

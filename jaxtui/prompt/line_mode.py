@@ -1,0 +1,107 @@
+"""A prompt that reads lines and prints lines."""
+
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+from jaxtui.engine.commands.stack import listing, title
+from jaxtui.engine.completion import complete
+from jaxtui.engine.console import Console
+from jaxtui.engine.pause import Pause, Resume
+from jaxtui.prompt.interrupts import ctrl_c_caught
+from jaxtui.values.text import Line, plain
+
+PROMPT = "(jaxtui) "
+MORE = "     ... "
+
+
+def run_line_mode(pause: Pause, source: TextIO | None = None) -> Resume:
+    """Read commands from `source`, or standard input, until one resumes the program."""
+    output = sys.stdout
+
+    def write(lines: Sequence[Line]) -> None:
+        write_text(output, "".join(plain(line).rstrip() + "\n" for line in lines))
+
+    pause.write = write
+    pause.width = shutil.get_terminal_size((100, 24)).columns
+    console = Console(pause)
+    with ctrl_c_caught() as pause.interrupted, _completion(pause, source):
+        _announce(pause)
+        while True:
+            try:
+                line = _read(MORE if console.wants_more else PROMPT, source or sys.stdin)
+                pause.interrupted()  # Forget a Ctrl-C from before this line.
+                if line is None:
+                    pause.say("")
+                    return Resume.QUIT
+                if resume := console.run(line):
+                    return resume
+            except KeyboardInterrupt:
+                console.abandon_block()
+                pause.say("")
+
+
+def write_text(output: TextIO, text: str) -> None:
+    encoding = getattr(output, "encoding", None) or "utf-8"
+    output.write(text.encode(encoding, "replace").decode(encoding))
+    output.flush()
+
+
+def _announce(pause: Pause) -> None:
+    stop = pause.stop
+    pause.say(stop.header)
+    place = stop.frames[0]
+    pause.write(listing(place, place.lineno, place.lineno)[::-1])
+    for notice in stop.notices:
+        pause.say(notice)
+    if pause.frame is not place:
+        pause.write([title(pause.frame)])
+
+
+def _read(prompt: str, source: TextIO | None) -> str | None:
+    try:
+        if source is sys.stdin and _is_terminal(source):
+            return input(prompt)
+        write_text(sys.stdout, prompt)
+        line = source.readline() if source else ""
+    except EOFError:
+        return None
+    if line and not _is_terminal(source):
+        # No terminal echoed the line's end, and a header must start its own line.
+        write_text(sys.stdout, "\n")
+    return line.rstrip("\r\n") if line else None
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and not stream.closed and stream.isatty()
+
+
+@contextmanager
+def _completion(pause: Pause, source: TextIO | None) -> Iterator[None]:
+    try:
+        if (source or sys.stdin) is not sys.stdin or not _is_terminal(sys.stdin):
+            raise ImportError
+        import readline
+    except ImportError:
+        yield
+        return
+
+    matches: list[str] = []
+
+    def completer(word: str, state: int) -> str | None:
+        if state == 0:
+            text = readline.get_line_buffer()[: readline.get_endidx()]
+            start, words = complete(pause, text)
+            matches[:] = [(text[:start] + found)[len(text) - len(word) :] for found in words]
+        return matches[state] if state < len(matches) else None
+
+    previous = readline.get_completer()
+    readline.set_completer(completer)
+    is_libedit = "libedit" in (readline.__doc__ or "")
+    readline.parse_and_bind("bind ^I rl_complete" if is_libedit else "tab: complete")
+    try:
+        yield
+    finally:
+        readline.set_completer(previous)

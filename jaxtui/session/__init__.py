@@ -1,0 +1,110 @@
+"""One debugging session per process: it queues the hits and shows each stop in a front end."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtui.engine.breakpoints import Breakpoints
+from jaxtui.engine.pause import Pause, Resume
+from jaxtui.engine.quitting import Quitting
+from jaxtui.engine.triggers import Trigger
+from jaxtui.jax_internals.callback import Origin
+from jaxtui.jax_internals.shutdown import wait_for_callbacks
+from jaxtui.link.output import warn
+from jaxtui.session.front_ends import FrontEnds
+from jaxtui.values.stop import Stop
+from jaxtui.values.text import error_text
+
+
+@dataclass(frozen=True)
+class Hit:
+    """The program has reached a breakpoint. Whether that is a stop is yet to be decided."""
+
+    filename: str
+    lineno: int
+    trigger: Trigger
+    capture: Callable[[], Stop]
+    origin: Origin
+    problems: Sequence[str] = ()
+    jdb_keywords: dict[str, Any] | None = None
+
+
+class Session:
+    def __init__(self, show: Callable[[Pause], Resume] | None = None) -> None:
+        self._show = show
+        self._front_ends = FrontEnds()
+        self._breakpoints = Breakpoints()
+        self._turn = threading.Lock()
+        self._quitting: Quitting | None = None
+
+    @property
+    def is_off(self) -> bool:
+        return self._breakpoints.detached or (not self._show and self._front_ends.mode() == "off")
+
+    def handle(self, hit: Hit) -> None:
+        with self._turn:
+            if not self._quitting and not self._breakpoints.detached:
+                resume = Resume.CONTINUE
+                with faults_reported():
+                    resume = self._stop_if_due(hit)
+                if resume is Resume.QUIT:
+                    self._front_ends.close()
+                    self._quitting = Quitting(hit.origin)
+        if self._quitting:
+            self._quitting.leave(hit.origin)
+
+    def close(self) -> None:
+        """At exit. Computations that the main thread ran ahead of may still stop."""
+        try:
+            if not self._quitting:
+                wait_for_callbacks()
+        finally:
+            self._front_ends.close()
+
+    def _stop_if_due(self, hit: Hit) -> Resume:
+        point = self._breakpoints.at(hit.filename, hit.lineno, hit.trigger)
+        stop = point.consider(hit.capture, hit.problems)
+        if stop is None:
+            return Resume.CONTINUE
+        pause = Pause(stop, point, self._breakpoints)
+        if self._show:
+            return self._show(pause)
+        return self._front_ends.show(pause, hit.jdb_keywords)
+
+
+@contextmanager
+def faults_reported() -> Iterator[None]:
+    """A fault of ours must not end a run that may have taken days."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"could not stop here ({error_text(error)}). The program goes on.")
+
+
+_sessions = [Session()]
+
+
+def current_session() -> Session:
+    return _sessions[-1]
+
+
+@contextmanager
+def session_replaced(session: Session) -> Iterator[None]:
+    _sessions.append(session)
+    try:
+        yield
+    finally:
+        _sessions.remove(session)
+
+
+def _start_afresh() -> None:
+    """A forked child has neither the app nor the thread that may hold the lock."""
+    _sessions[0] = Session()
+
+
+atexit.register(lambda: _sessions[0].close())
+os.register_at_fork(after_in_child=_start_afresh)

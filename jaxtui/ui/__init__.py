@@ -1,0 +1,1 @@
+"""The Textual app. It runs in a process of its own, without JAX or NumPy."""

@@ -1,0 +1,53 @@
+"""The forms that an array takes in a stop."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class HostCopy(np.ndarray[Any, Any]):
+    """A NumPy array that was a JAX array in the program, and is one again at the prompt."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        result = np.asarray(array)
+        return result[()] if result.ndim == 0 else result
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands for an array whose contents cannot be had, and says why."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    reason: str
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{type_label(self.shape, self.dtype)} {self.reason}>"
+
+    def _refuse(self, *_: object, **__: object) -> Any:
+        raise ValueError(f"this value is {self.reason}")
+
+    # A condition on an unknown value must fail aloud, not come out as true or false.
+    __array__ = __jax_array__ = __bool__ = __float__ = __int__ = __getitem__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+    __hash__ = object.__hash__
+
+
+def type_label(shape: tuple[int, ...], dtype: object) -> str:
+    """Write a type as jaxprs do: f32[8,8]."""
+    name = re.sub(r"^(b?f)loat|^(u)int|^(i)nt|^(c)omplex", r"\1\2\3\4", str(dtype))
+    return f"{name.replace('_', '')}[{','.join(map(str, shape))}]"

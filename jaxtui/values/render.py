@@ -1,0 +1,192 @@
+"""Rows, statistics and histograms as lines of text, the same for the app and the console."""
+
+import math
+from collections.abc import Sequence
+
+from jaxtui.values.summary import Index, Row, Spread, Summary
+from jaxtui.values.text import Line, Span, cell_width, counted, fit, joined, number, plain, shorten
+
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_SPARK_WIDTH = 8
+
+
+def index_text(index: Index) -> str:
+    return f"[{','.join(map(str, index))}]"
+
+
+def trouble(summary: Summary | None) -> list[Span]:
+    counts = [("NaN", summary.nan), ("inf", summary.inf)] if summary else []
+    return joined(([(f"{word} {count:,}", "trouble")] for word, count in counts if count), " ")
+
+
+def value_range(spread: Spread, digits: int) -> str:
+    if spread.low == spread.high:
+        return f"all {number(spread.low, digits + 2)}"
+    return f"{number(spread.low, digits)} … {number(spread.high, digits)}"
+
+
+def sparkline(spread: Spread) -> str:
+    if len(spread.bins) == 1:
+        return ""
+    counts = _merge(spread.bins, _SPARK_WIDTH)
+    return "".join(_BLOCKS[math.ceil(8 * count / max(counts))] for count in counts)
+
+
+def brief(row: Row) -> list[Span]:
+    """The summary that stands beside a line of source."""
+    spread = row.summary.spread if row.summary else None
+    value = row.text if row.shape is not None or not row.children else ""
+    if spread and not value:
+        value = value_range(spread, 2)
+    parts: list[Line] = [[(row.type, "type")], trouble(row.summary)]
+    return joined([*parts, [(value, "dim")] if value else [], _note(row)], " ")
+
+
+def tree_lines(rows: Sequence[Row], width: int) -> list[Line]:
+    """Lay rows out in columns. Trouble and notes always fit; statistics give way to them."""
+    names = [_name(row) for row in rows]
+    types = [_type(row) for row in rows]
+    name_width = min(_widest(names), max(width // 3, 12))
+    type_width = min(_widest(types), max(width // 3, 12))
+    statistics = [_statistics(row) for row in rows]
+    widths = [_widest(column) for column in zip(*filter(None, statistics), strict=True)]
+    lines: list[Line] = []
+    for row, name, type_, columns in zip(rows, names, types, statistics, strict=True):
+        if row.is_more:
+            lines.append(name)
+            continue
+        ending = joined([trouble(row.summary), _note(row)], " ")
+        room = width - name_width - type_width - 2 - (_widest([ending]) + 1 if ending else 0)
+        line = [*fit(name, name_width), *fit([(" ", "plain"), *type_], type_width + 1)]
+        for column, column_width in zip(columns, widths, strict=False):
+            if column_width > room:
+                break
+            line += fit([(" ", "plain"), *column], column_width + 1)
+            room -= column_width + 1
+        if not columns and (text := _description(row)):
+            line.append((" " + shorten(text, room), "dim" if row.children else "plain"))
+        lines.append([*line, (" ", "plain"), *ending])
+    return lines
+
+
+def stats_lines(row: Row) -> list[Line]:
+    summary = row.summary
+    if summary is None:
+        return [[("reading…", "dim")]] if row.pending else [[(row.text, "plain")]]
+    lines: list[Line] = []
+    if row.shape is None:
+        facts = [counted(summary.arrays, "array"), counted(summary.elements, "value")]
+        facts += [counted(summary.params, "param")] if summary.params else []
+        lines.append([(", ".join(facts), "plain")])
+    elif spread := summary.spread:
+        if spread.of_magnitudes:
+            lines.append([("of the magnitudes:", "dim")])
+        lines.append(_facts(min=number(spread.low, 5), max=number(spread.high, 5)))
+        lines.append(_facts(mean=number(spread.mean, 4), std=number(spread.deviation, 4)))
+        lines.append(_facts(size=f"{summary.elements:,}", zero=f"{spread.zeros:,}"))
+    else:
+        lines.append(_facts(size=f"{summary.elements:,}"))
+    for word, count, first in (
+        ("NaN", summary.nan, summary.first_nan),
+        ("inf", summary.inf, summary.first_inf),
+    ):
+        if count:
+            where = f" first at {index_text(first)}" if first else ""
+            lines.append([(f"{word} {count:,}", "trouble"), (where, "dim")])
+    lines += [[("  in ", "dim"), (name, "name")] for name in summary.troubled]
+    if summary.unread:
+        lines.append([(f"{counted(summary.unread, 'array')} could not be read", "notice")])
+    return lines
+
+
+def histogram_lines(spread: Spread, width: int, height: int) -> list[Line]:
+    """Draw `height` lines: the bars, then the axis. A bin that is not empty is never blank."""
+    margin = len(f"{sum(spread.bins):,}")
+    room = max(width - margin - 2, 1)
+    counts = _merge(spread.bins, room)
+    bar_width = min(room // len(counts), 6)
+    rows = max(height - 1, 1)
+    levels = [math.ceil(8 * rows * count / max(counts)) for count in counts]
+    lines: list[Line] = []
+    for row in reversed(range(rows)):
+        bars = "".join(_BLOCKS[max(0, min(8, level - 8 * row))] * bar_width for level in levels)
+        axis = f"{max(counts):>{margin},} ┤" if row == rows - 1 else " " * margin + " │"
+        lines.append([(axis, "dim"), (bars, "bar")])
+    ticks = _ticks(spread, bar_width * len(counts))
+    return [*lines, [(" " * (margin + 2) + ticks, "dim")]]
+
+
+def _ticks(spread: Spread, width: int) -> str:
+    low, high = number(spread.low), number(spread.high)
+    if spread.low == spread.high:
+        return low
+    if low == high:
+        low, high = repr(spread.low), repr(spread.high)
+    gap = width - len(low) - len(high)
+    middle = number(spread.low / 2 + spread.high / 2)
+    before = (width - len(middle)) // 2 - len(low)
+    after = gap - before - len(middle)
+    if min(before, after) < 2 or middle in (low, high):
+        return low + " " * max(gap, 1) + high
+    return low + " " * before + middle + " " * after + high
+
+
+def _merge(bins: Sequence[int], limit: int) -> list[int]:
+    """Merge neighbours into at most `limit` bins, evenly if a divisor comes close."""
+    least = math.ceil(len(bins) / limit)
+    group = next((n for n in range(least, 2 * least) if len(bins) % n == 0), least)
+    return [sum(bins[start : start + group]) for start in range(0, len(bins), group)]
+
+
+def _facts(**facts: str) -> Line:
+    pairs: list[Line] = [
+        [(f"{label:<5}", "dim"), (f"{value:<10}", "number")] for label, value in facts.items()
+    ]
+    return joined(pairs, " ")
+
+
+def _widest(lines: Sequence[Line]) -> int:
+    return max((cell_width(plain(line)) for line in lines), default=0)
+
+
+def _name(row: Row) -> Line:
+    indent = " " * (len(row.path) - 1)
+    if row.is_more:
+        return [(f"{indent}  ⋯ {row.text}", "dim")]
+    marker = "▾ " if row.shown else "▸ " if row.children else "  "
+    return [(indent + marker, "dim"), (row.name, "name")]
+
+
+def _type(row: Row) -> Line:
+    return [(row.kind + " ", "kind"), (row.type, "type")] if row.kind else [(row.type, "type")]
+
+
+def _note(row: Row) -> Line:
+    return [(row.note, "notice")] if row.note else []
+
+
+def _statistics(row: Row) -> list[Line]:
+    spread = row.summary.spread if row.summary else None
+    if spread is None or row.text or spread.low == spread.high:
+        return []
+    return [
+        [("μ ", "dim"), (number(spread.mean, 2), "plain")],
+        [("σ ", "dim"), (number(spread.deviation, 2), "plain")],
+        [(sparkline(spread), "bar")],
+        [(value_range(spread, 2), "dim")],
+    ]
+
+
+def _description(row: Row) -> str:
+    summary = row.summary
+    if summary is None:
+        return row.text or ("…" if row.pending else "")
+    if row.shape is not None:
+        if row.text or summary.spread is None:
+            return row.text
+        bars = "|…| " if summary.spread.of_magnitudes else ""
+        finite = "the rest: " if summary.nan or summary.inf else ""
+        return finite + bars + value_range(summary.spread, 2)
+    parts = [counted(summary.params, "param") if summary.params else row.text]
+    parts += [f"{summary.unread:,} unread"] if summary.unread else []
+    return ", ".join(filter(None, parts))

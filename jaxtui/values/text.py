@@ -1,0 +1,92 @@
+"""Text with roles instead of colours, so that every front end can draw it and none parses it."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+Role = Literal[
+    "plain", "dim", "name", "type", "kind", "number", "bar", "trouble", "notice",
+    "keyword", "string", "comment", "function",
+]  # fmt: skip
+Span = tuple[str, Role]
+Line = Sequence[Span]
+
+# Controls, line separators, direction overrides and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Return one line that a terminal shows as it is and does not act on."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.expandtabs(4))
+
+
+def lines_of(text: str, role: Role = "plain") -> list[Line]:
+    return [[(printable(line), role)] for line in text.split("\n")]
+
+
+def plain(line: Line) -> str:
+    return "".join(text for text, _ in line)
+
+
+def cell_width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(
+        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
+        for char in text
+    )
+
+
+def shorten(text: str, width: int) -> str:
+    if cell_width(text) <= width:
+        return text
+    text = text[:width]
+    while text and cell_width(text) >= width:
+        text = text[:-1]
+    return text + "…" if width > 0 else ""
+
+
+def fit(line: Line, width: int) -> list[Span]:
+    """Cut or pad a line to exactly `width` cells."""
+    fitted: list[Span] = []
+    for text, role in line:
+        kept = shorten(text, width)
+        fitted.append((kept, role))
+        width -= cell_width(kept)
+    return [*fitted, (" " * width, "plain")]
+
+
+def joined(parts: Iterable[Line], separator: str = "  ") -> list[Span]:
+    line: list[Span] = []
+    for part in filter(None, parts):
+        line += [(separator, "dim"), *part] if line else part
+    return line
+
+
+def number(value: float, digits: int = 3) -> str:
+    """Format briefly. Integers stay exact."""
+    if isinstance(value, int):
+        return str(int(value))
+    if math.isnan(value):
+        return "NaN"
+    if 10 ** (digits - 1) <= abs(value) < 1e5:
+        return f"{value:.0f}"
+    if 0 < abs(value) < 1e-3:
+        text = re.sub(r"\.?0*e", "e", f"{value:.{digits - 1}e}")
+    else:
+        text = f"{value:.{digits}g}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def error_text(error: BaseException) -> str:
+    try:
+        message = error.msg if isinstance(error, SyntaxError) else str(error)
+    except Exception:
+        message = "(its message could not be read)"
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
