@@ -1,4 +1,4 @@
-"""Registers the "tui" backend. JAX calls `initialize` in every program, so it does almost nothing."""
+"""Registers the "tui" backend. JAX calls `initialize` in every program, so it does little."""
 
 from typing import Any
 

@@ -84,7 +84,9 @@ class Console:
             lines = lines_of(repr(outcome.value)) if outcome.value is not None or is_name else []
             if outcome.assigned:
                 names = ", ".join(outcome.assigned)
-                lines += lines_of(f"({names}: for this stop only; the program will not see it)", "dim")
+                lines += lines_of(
+                    f"({names}: for this stop only; the program will not see it)", "dim"
+                )
             if outcome.changed_object:
                 lines += lines_of(f"({_CHANGED_OBJECT})", "dim")
             return lines

@@ -64,6 +64,12 @@ class _InOrder:
         self._items.append(item)
         self.wake()
 
+    def drop_all(self) -> list[object]:
+        with self._lock:
+            dropped = list(self._items)
+            self._items.clear()
+        return dropped
+
     def wake(self) -> None:
         with self._lock:
             was_busy, self._is_busy = self._is_busy, True
@@ -99,7 +105,6 @@ class _Visit:
         self._interrupt = threading.Event()
         self._is_over = False
         self._ending = threading.Lock()
-        self._typed_ahead = typed_ahead
         self.commands = _InOrder(typed_ahead, self._run)
         self._frames = _InOrder(deque(), self._answer)
         self.resume: Resume | None = None
@@ -109,10 +114,12 @@ class _Visit:
 
     def dispatch(self, message: object) -> None:
         if getattr(message, "stop", self._serial) != self._serial:
+            self._send(messages.Handled())
             return
         match message:
             case messages.Interrupt():
-                self._typed_ahead.clear()
+                for _ in self.commands.drop_all():
+                    self._send(messages.Handled())
                 self._interrupt.set()
                 self.commands.add(message)
             case messages.RunLine(line="quit", typed=False):
@@ -156,9 +163,10 @@ class _Visit:
                 pause.width, index = width, pause.index
                 if resume := console.run(line):
                     self._resume(resume)
-                else:
-                    moved_to = None if pause.index == index else pause.index
-                    self._send(messages.Finished(moved_to, console.wants_more))
+                    return
+                moved_to = None if pause.index == index else pause.index
+                self._send(messages.Finished(moved_to, console.wants_more))
+        self._send(messages.Handled())
 
     def _answer(self, ask: object) -> None:
         try:
@@ -170,6 +178,7 @@ class _Visit:
             return
         except Exception as error:
             self._pause.say(f"*** A value could not be shown ({error_text(error)}).", "notice")
+        self._send(messages.Handled())
 
     def _answers(self, ask: object) -> Iterable[object]:
         match ask:

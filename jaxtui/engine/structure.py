@@ -147,6 +147,7 @@ def _dict_parts(value: dict[Any, Any]) -> Parts:
 
 def _pytree_parts(value: Any) -> Parts | None:
     is_root = iter([True])
+    structure: Any
     try:
         children, structure = jax.tree_util.tree_flatten_with_path(
             value, is_leaf=lambda _: not next(is_root, False)
@@ -185,7 +186,10 @@ def _object_parts(value: Any) -> Parts | None:
     fields = {**_slots(value), **own_attributes(value)}
 
     def rebuild(values: list[Any]) -> Any:
-        twin = object.__new__(kind) if kind.__new__ is object.__new__ else copy.copy(value)
+        try:
+            twin = object.__new__(kind)
+        except TypeError:  # It extends a class that is written in C.
+            twin = copy.copy(value)
         in_dict = own_attributes(value)
         for name, field in zip(fields, values, strict=True):
             if name in in_dict:

@@ -68,7 +68,9 @@ def frame_view(pause: Pause, ask: messages.AskFrame, sources: SourceIds) -> mess
     annotations = [
         messages.Annotation(found.lineno, row, found.certain)
         for found in frame.source.assignments(frame.function, frame.lineno)
-        if (row := roots.get(found.name)) and not row.note and (row.shape is not None or row.children)
+        if (row := roots.get(found.name))
+        and not row.note
+        and (row.shape is not None or row.children)
     ]
     source_id, lines = sources.send(frame.source)
     return messages.FrameView(
@@ -95,7 +97,7 @@ def cells(pause: Pause, ask: messages.AskCells) -> Iterator[messages.Cells]:
 
 
 def _frame_info(frame: Frame) -> messages.FrameInfo:
-    function = printable(frame.qualname.rpartition("<locals>.")[2])
+    function = printable(frame.qualname.rpartition("<locals>.")[2].removesuffix(".__call__"))
     return messages.FrameInfo(
         function, printable(frame.filename), frame.lineno, frame.library, frame.note
     )

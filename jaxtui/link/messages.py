@@ -106,6 +106,11 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Handled:
+    """One more of the app's messages has been answered in full, or dropped."""
+
+
+@dataclass(frozen=True)
 class Running:
     pass
 

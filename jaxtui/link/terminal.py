@@ -25,7 +25,7 @@ class Terminal:
     @functools.cache
     def find() -> "Terminal | None":
         """The controlling terminal, which is there even if the standard streams are pipes."""
-        for path in filter(None, ["/dev/tty", os.isatty(0) and os.ttyname(0)]):
+        for path in ["/dev/tty", os.ttyname(0)] if os.isatty(0) else ["/dev/tty"]:
             with contextlib.suppress(OSError):
                 return Terminal(os.open(path, os.O_RDWR | os.O_NOCTTY))
         return None
@@ -40,10 +40,10 @@ class Terminal:
         with contextlib.suppress(termios.error):
             self._settings = termios.tcgetattr(self.descriptor)
 
-    def repair(self) -> None:
+    def repair(self, settings_too: bool = True) -> None:
         with contextlib.suppress(OSError, termios.error):
             os.write(self.descriptor, _RESET)
-            if self._settings:
+            if self._settings and settings_too:
                 termios.tcsetattr(self.descriptor, termios.TCSAFLUSH, self._settings)
 
     @contextlib.contextmanager

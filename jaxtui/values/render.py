@@ -29,14 +29,15 @@ def sparkline(spread: Spread) -> str:
     if len(spread.bins) == 1:
         return ""
     counts = _merge(spread.bins, _SPARK_WIDTH)
-    return "".join(_BLOCKS[math.ceil(8 * count / max(counts))] for count in counts)
+    # Short of full height, or it would run into the row above.
+    return "".join(_BLOCKS[math.ceil(6 * count / max(counts))] for count in counts)
 
 
-def brief(row: Row) -> list[Span]:
+def brief(row: Row, with_range: bool = True) -> list[Span]:
     """The summary that stands beside a line of source."""
     spread = row.summary.spread if row.summary else None
     value = row.text if row.shape is not None or not row.children else ""
-    if spread and not value:
+    if spread and with_range and not value:
         value = value_range(spread, 2)
     parts: list[Line] = [[(row.type, "type")], trouble(row.summary)]
     return joined([*parts, [(value, "dim")] if value else [], _note(row)], " ")
@@ -69,7 +70,7 @@ def tree_lines(rows: Sequence[Row], width: int) -> list[Line]:
     return lines
 
 
-def stats_lines(row: Row) -> list[Line]:
+def stats_lines(row: Row, width: int) -> list[Line]:
     summary = row.summary
     if summary is None:
         return [[("reading…", "dim")]] if row.pending else [[(row.text, "plain")]]
@@ -81,11 +82,17 @@ def stats_lines(row: Row) -> list[Line]:
     elif spread := summary.spread:
         if spread.of_magnitudes:
             lines.append([("of the magnitudes:", "dim")])
-        lines.append(_facts(min=number(spread.low, 5), max=number(spread.high, 5)))
-        lines.append(_facts(mean=number(spread.mean, 4), std=number(spread.deviation, 4)))
-        lines.append(_facts(size=f"{summary.elements:,}", zero=f"{spread.zeros:,}"))
+        lines += _facts(
+            width,
+            min=number(spread.low, 5),
+            max=number(spread.high, 5),
+            mean=number(spread.mean, 4),
+            std=number(spread.deviation, 4),
+            size=f"{summary.elements:,}",
+            zero=f"{spread.zeros:,}",
+        )
     else:
-        lines.append(_facts(size=f"{summary.elements:,}"))
+        lines += _facts(width, size=f"{summary.elements:,}")
     for word, count, first in (
         ("NaN", summary.nan, summary.first_nan),
         ("inf", summary.inf, summary.first_inf),
@@ -138,11 +145,15 @@ def _merge(bins: Sequence[int], limit: int) -> list[int]:
     return [sum(bins[start : start + group]) for start in range(0, len(bins), group)]
 
 
-def _facts(**facts: str) -> Line:
+def _facts(width: int, **facts: str) -> list[Line]:
+    """Lay labelled numbers out in two columns, or in four if there is room."""
+    longest = max(map(len, facts.values()))
     pairs: list[Line] = [
-        [(f"{label:<5}", "dim"), (f"{value:<10}", "number")] for label, value in facts.items()
+        [(f"{label:<5}", "dim"), (f"{value:<{longest}}", "number")]
+        for label, value in facts.items()
     ]
-    return joined(pairs, " ")
+    across = next((n for n in (4, 2) if n * (longest + 7) - 2 <= width), 1)
+    return [joined(pairs[start : start + across]) for start in range(0, len(pairs), across)]
 
 
 def _widest(lines: Sequence[Line]) -> int:

@@ -28,7 +28,7 @@ def stats(pause: Pause, argument: str) -> None:
         row = _summarized(argument, value)
         if row.shape is None and not row.children:
             raise CommandError(f"`{argument}` has no statistics: it is {row.type} {row.text}.")
-        return [_heading(row), *stats_lines(row)]
+        return [_heading(row), *stats_lines(row, pause.width)]
 
     _show(pause, argument, "stats x", render)
 
@@ -41,7 +41,7 @@ def hist(pause: Pause, argument: str) -> None:
             raise CommandError(f"`hist` needs one array of numbers, not {found}. Try `tree`.")
         spread = row.summary.spread
         bars = histogram_lines(spread, min(pause.width, 72), 8) if spread else []
-        return [_heading(row), *bars, *stats_lines(row)]
+        return [_heading(row), *bars, *stats_lines(row, pause.width)]
 
     _show(pause, argument, "hist x", render)
 

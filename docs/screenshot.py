@@ -1,0 +1,62 @@
+"""Draws docs/screenshot.png from the demo's stop: `make screenshot`.
+
+It needs the DejaVu Sans Mono font (Debian: fonts-dejavu-core).
+"""
+
+import asyncio
+import dataclasses
+import runpy
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+from rich.cells import cell_len
+
+from jaxtui import testing
+
+DOCS = Path(__file__).resolve().parent
+DEMO = str(DOCS.parent / "demos" / "train_nnx.py")
+CELL_WIDTH, CELL_HEIGHT, FONT_SIZE, MARGIN = 15, 29, 25, 14
+BLOCKS = "▁▂▃▄▅▆▇█"
+
+
+def picture(app):
+    """Draw the app's screen cell by cell, as a terminal does."""
+    strips = app.screen._compositor.render_strips()
+    size = app.size.width * CELL_WIDTH + 2 * MARGIN, len(strips) * CELL_HEIGHT + 2 * MARGIN
+    image = Image.new("RGB", size, app.current_theme.background)
+    pen = ImageDraw.Draw(image)
+    fonts = [ImageFont.truetype(f"DejaVuSansMono{kind}.ttf", FONT_SIZE) for kind in ("", "-Bold")]
+    for row, strip in enumerate(strips):
+        x, y = MARGIN, MARGIN + row * CELL_HEIGHT
+        for text, style, _ in strip:
+            ink = style.color.get_truecolor().hex if style.color else app.current_theme.foreground
+            paper = style.bgcolor.get_truecolor().hex
+            if style.reverse:
+                ink, paper = paper, ink
+            pen.rectangle((x, y, x + cell_len(text) * CELL_WIDTH - 1, y + CELL_HEIGHT - 1), paper)
+            for char in text:
+                if char in BLOCKS:
+                    top = y + CELL_HEIGHT * (7 - BLOCKS.index(char)) // 8
+                    pen.rectangle((x, top, x + CELL_WIDTH - 1, y + CELL_HEIGHT - 1), ink)
+                else:
+                    pen.text((x, y), char, ink, fonts[bool(style.bold)])
+                x += cell_len(char) * CELL_WIDTH
+    return image
+
+
+async def main():
+    with testing.collect_stops() as stops:
+        runpy.run_path(DEMO, run_name="__main__")
+    frames = stops[0].frames
+    outermost = max(i for i, frame in enumerate(frames) if frame.filename == DEMO)
+    without_this_script = dataclasses.replace(stops[0], frames=frames[: outermost + 1])
+    async with testing.pilot(without_this_script, size=(128, 40)) as pilot:
+        await pilot.press("home", "down", "down", "right", "end")
+        await testing.settle(pilot)
+        await pilot.press("end", "p", *"jnp.where(~mask.any(axis=-1))", "enter", "escape")
+        await testing.settle(pilot)
+        picture(pilot.app).quantize(128).save(DOCS / "screenshot.png", optimize=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

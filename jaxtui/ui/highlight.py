@@ -1,0 +1,33 @@
+"""Python source as spans.
+
+`textual.highlight` would do, but it draws `import` and `in` in red, and breaks lines at form feeds,
+which Python does not.
+"""
+
+from collections.abc import Sequence
+
+from pygments.lexers.python import PythonLexer
+from pygments.token import Token
+
+from jaxtui.values.text import Line, Role, Span
+
+_ROLES: dict[object, Role] = {
+    Token.Comment: "comment",
+    Token.Keyword: "keyword",
+    Token.Operator.Word: "keyword",
+    Token.Literal.String: "string",
+    Token.Literal.Number: "number",
+    Token.Name.Function: "function",
+    Token.Name.Class: "function",
+    Token.Name.Decorator: "function",
+}
+
+
+def highlight(lines: Sequence[str]) -> list[Line]:
+    rows: list[list[Span]] = [[]]
+    for _, token, text in PythonLexer().get_tokens_unprocessed("\n".join(lines) + "\n"):
+        role: Role = next((_ROLES[t] for t in reversed(token.split()) if t in _ROLES), "plain")
+        first, *others = text.split("\n")
+        rows[-1].append((first, role))
+        rows += [[(piece, role)] for piece in others]
+    return list(rows[: len(lines)])

@@ -1,0 +1,34 @@
+"""Starts the app's process. The arguments are descriptors: the link, then the held output."""
+
+import gc
+import signal
+import socket
+import sys
+
+
+def main() -> None:
+    # Between stops, Ctrl-C at the terminal is meant for the program.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)
+    # Collecting during the imports finds nothing and delays the first paint.
+    gc.disable()
+
+    import platformdirs
+
+    from jaxtui.link.channel import Channel
+    from jaxtui.link.output import spools_from
+    from jaxtui.ui.app import DebuggerApp
+    from jaxtui.ui.driver import LendableDriver
+    from jaxtui.ui.preferences import Preferences
+
+    link, *spools = map(int, sys.argv[1:])
+    app = DebuggerApp(
+        Channel(socket.socket(fileno=link)),
+        Preferences(platformdirs.user_state_path("jaxtui") / "preferences.json"),
+        spools_from(spools),
+        LendableDriver,
+    )
+    gc.freeze()
+    gc.enable()
+    app.run()
+    sys.exit(app.return_code or 1)  # A program that is still there never asks the app to end.

@@ -1,0 +1,23 @@
+import jax
+import pytest
+from hypothesis import settings
+
+from tests.programs import Programs
+
+jax.config.update("jax_num_cpu_devices", 2)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_of_the_developer(monkeypatch, tmp_path):
+    for name in ("JAXTUI_UI", "NO_COLOR", "COLORFGBG", "PYTHONUNBUFFERED"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def programs(tmp_path):
+    programs = Programs(tmp_path)
+    yield programs
+    programs.close()

@@ -1,0 +1,165 @@
+"""Runs programs as users do: in processes of their own, on pipes or on a pseudo-terminal."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import termios
+import textwrap
+import time
+
+import pexpect
+import pyte
+
+TIMEOUT = 90
+PRELUDE = "import atexit, os, signal, sys, threading, time, jax, jax.numpy as jnp, numpy as np\n"
+TWO_DEVICES = """
+jax.config.update("jax_num_cpu_devices", 2)
+P = jax.sharding.PartitionSpec
+mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("d",))
+"""
+SHELL_PROMPT = "shell$"
+
+
+class Programs:
+    def __init__(self, folder):
+        self.folder = folder
+        self._terminals = []
+
+    def write(self, *parts):
+        path = self.folder / "program.py"
+        path.write_text(PRELUDE + "".join(map(textwrap.dedent, parts)))
+        return path
+
+    def run(self, *parts, typed=(), env=None, command=None):
+        """Run in line mode, with no terminal. Standard error is part of `stdout`."""
+        self.write(*parts)
+        return subprocess.run(
+            command or [sys.executable, "program.py"],
+            cwd=self.folder,
+            env={**os.environ, "JAXTUI_UI": "plain", **(env or {})},
+            input="".join(f"{line}\n" for line in typed),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=TIMEOUT,
+            start_new_session=True,
+        )
+
+    def in_terminal(self, *parts, command="python program.py", size=(120, 40)):
+        """Type a command at a shell with job control."""
+        self.write(*parts)
+        terminal = Terminal(self.folder, size)
+        self._terminals.append(terminal)
+        terminal.type(f"{command}; echo status=$?\n")
+        return terminal
+
+    def close(self):
+        for terminal in self._terminals:
+            terminal.close()
+
+
+class Terminal:
+    """pyte has no alternate screen, so this keeps two screens and switches as a terminal does."""
+
+    _SWITCH = re.compile(r"(\x1b\[\?1049[hl])")
+    _UNKNOWN_TO_PYTE = re.compile(r"\x1b\[[<>]\d*u|\x1b\[\?\d+\$p")
+    _UNFINISHED = re.compile(r"\x1b(\[[0-?]*[ -/]*)?$")
+
+    def __init__(self, folder, size):
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+        env = {"PATH": path, "TERM": "xterm-256color", "PS1": f"{SHELL_PROMPT} ", "HISTFILE": ""}
+        self.shell = pexpect.spawn(
+            "bash",
+            ["--norc", "--noprofile", "--noediting"],
+            cwd=folder,
+            env={**os.environ, **env},
+            dimensions=size[::-1],
+            encoding="utf-8",
+            codec_errors="replace",
+            timeout=TIMEOUT,
+        )
+        self.shell.delaybeforesend = None
+        self.normal, self.alternate = pyte.Screen(size[0], 500), pyte.Screen(*size)
+        self._streams = {False: pyte.Stream(self.normal), True: pyte.Stream(self.alternate)}
+        self.in_app = False
+        self.raw = self._held = ""
+        self.wait_for(SHELL_PROMPT)
+
+    @property
+    def text(self):
+        lines = (self.alternate if self.in_app else self.normal).display
+        return "\n".join(line.rstrip() for line in lines).rstrip()
+
+    @property
+    def times_taken_over(self):
+        return self.raw.count("\x1b[?1049h")
+
+    @property
+    def is_restored(self):
+        flags = termios.tcgetattr(self.shell.child_fd)[3]
+        modes = dict(re.findall(r"\x1b\[\?(25|1000|1003)([hl])", self.raw))
+        return (
+            not self.in_app
+            and all(flags & flag for flag in (termios.ECHO, termios.ICANON, termios.ISIG))
+            and modes in ({}, {"25": "h", "1000": "l", "1003": "l"})
+        )
+
+    def type(self, keys):
+        self.shell.send(keys)
+
+    def resize(self, columns, rows):
+        self.alternate.resize(rows, columns)
+        self.shell.setwinsize(rows, columns)
+
+    def wait_for(self, text, in_app=None):
+        self.wait_until(lambda: text in self.text and in_app in (None, self.in_app), text)
+
+    def wait_for_status(self):
+        self.wait_until(lambda: re.search(r"status=\d", self.text), "the exit status")
+        return int(re.findall(r"status=(\d+)", self.text)[-1])
+
+    def wait_until(self, condition, description="a condition"):
+        deadline = time.monotonic() + TIMEOUT
+        while not condition():
+            assert time.monotonic() < deadline, f"waited for {description!r}:\n{self.text}"
+            with contextlib.suppress(pexpect.TIMEOUT):
+                self._feed(self.shell.read_nonblocking(1 << 16, 0.05))
+
+    def processes(self):
+        """The ids and command lines of what runs on this terminal, but for the shell."""
+        listing = subprocess.run(
+            ["ps", "-ww", "-A", "-o", "pid=,stat=,args="],
+            capture_output=True, text=True, timeout=TIMEOUT,
+        ).stdout  # fmt: skip
+        found = {}
+        for pid, state, command in (line.split(None, 2) for line in listing.splitlines()):
+            with contextlib.suppress(OSError):
+                if os.getsid(int(pid)) == self.shell.pid != int(pid) and "Z" not in state:
+                    found[int(pid)] = command
+        return found
+
+    def kill(self, word):
+        (pid,) = [pid for pid, command in self.processes().items() if word in command]
+        os.kill(pid, signal.SIGKILL)
+
+    def close(self):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.shell.close(force=True)
+
+    def _feed(self, data):
+        self.raw += data
+        data = self._held + data
+        unfinished = self._UNFINISHED.search(data)
+        cut = unfinished.start() if unfinished else len(data)
+        data, self._held = data[:cut], data[cut:]
+        for piece in self._SWITCH.split(self._UNKNOWN_TO_PYTE.sub("", data)):
+            if self._SWITCH.fullmatch(piece):
+                self.in_app = piece.endswith("h")
+                self.alternate.reset()
+            else:
+                self._streams[self.in_app].feed(piece)
