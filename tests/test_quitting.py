@@ -25,6 +25,8 @@ def run_ahead():
     return step(slow(m))
 def on_each(f):
     return jax.jit(jax.shard_map(f, mesh=mesh, in_specs=P("d"), out_specs=P("d")))
+def sharded(m):
+    return jax.device_put(m, jax.NamedSharding(mesh, P("d")))
 def with_psum(m):
     return m + jax.lax.psum(m, "d")
 """
@@ -60,9 +62,7 @@ WORK_ON_TWO_DEVICES = {
     "long scan": "on_each(long_scan)(m).block_until_ready()",
     "long scan with psum": "on_each(lambda m: long_scan(m, with_psum))(m).block_until_ready()",
     "one device of two": "long_scan(m).block_until_ready()",
-    "sharded jit": (
-        "jax.jit(long_scan)(jax.device_put(m, jax.NamedSharding(mesh, P('d')))).block_until_ready()"
-    ),
+    "sharded jit": "float(step(sharded(m)).sum())",
 }
 
 
@@ -87,6 +87,16 @@ def test_quit_while_the_other_device_waits_in_a_collective(programs):
     work = WORK_ON_TWO_DEVICES["long scan with psum"]
     done = programs.run(TWO_DEVICES, HELPERS, GUARDED.format(work=work), typed=["c", "q"])
     assert_quit_cleanly(done, stops=2)
+
+
+def test_a_long_computation_that_cannot_be_aborted_still_ends(programs):
+    # Only device 0 calls back here, and aborting it alone would leave device 1 in a collective.
+    work = "jax.jit(long_scan)(sharded(m)).block_until_ready()"
+    done = programs.run(TWO_DEVICES, HELPERS, GUARDED.format(work=work), typed=["q"])
+    if "skipping its `finally`" in done.stdout:  # From JAX 0.12, the launch waits and is deaf.
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "atexit ran")
+    else:
+        assert_quit_cleanly(done)
 
 
 def test_the_end_of_input_quits(programs):

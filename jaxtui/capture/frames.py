@@ -30,7 +30,7 @@ def frames_of(call: BreakpointCall) -> list[Frame]:
     ]
     if call.eager_frame:
         pairs = zip(call.frames, running, strict=False)
-        return [_running_frame(live, traced.locals) for traced, live in pairs]
+        return [_running_frame(live, traced.locals, traced) for traced, live in pairs]
 
     # Whatever holds a tracer is inside the transform, and so is everything that it called.
     inside = max((i + 1 for i, carries in enumerate(call.carries_values) if carries), default=1)
@@ -63,13 +63,11 @@ def _first_running(traced: Sequence[DebuggerFrame], running: list[FrameType], in
 
 
 def _traced_frame(frame: DebuggerFrame) -> Frame:
-    source, span = source_of(frame.filename), None
+    source, span = source_of(frame.filename), _traced_span(frame)
     qualname = "<module>" if "__builtins__" in frame.locals else None
-    if frame.offset is not None:
-        first_line, lines = frame.lineno - frame.offset, frame.source[:-1]
-        source = source_as_traced(frame.filename, first_line, lines)
-        span = first_line, first_line + len(lines) - 1
-        qualname = qualname or _qualname(source, frame.lineno, first_line, tuple(frame.locals))
+    if span:
+        source = source_as_traced(frame.filename, span[0], frame.source[:-1])
+        qualname = qualname or _qualname(source, frame.lineno, span[0], tuple(frame.locals))
     return Frame(
         frame.filename,
         frame.lineno,
@@ -82,12 +80,21 @@ def _traced_frame(frame: DebuggerFrame) -> Frame:
     )
 
 
+def _traced_span(frame: DebuggerFrame | None) -> tuple[int, int] | None:
+    if frame is None or frame.offset is None:
+        return None
+    first_line = frame.lineno - frame.offset
+    return first_line, first_line + len(frame.source) - 2  # JAX's list ends in an empty string.
+
+
 @functools.lru_cache(maxsize=1024)
 def _qualname(source: Source, lineno: int, first_line: int, names: tuple[str, ...]) -> str | None:
     return source.qualname_at(lineno, first_line, names)
 
 
-def _running_frame(frame: FrameType, variables: dict[str, Any]) -> Frame:
+def _running_frame(
+    frame: FrameType, variables: dict[str, Any], traced: DebuggerFrame | None
+) -> Frame:
     code = frame.f_code
     source = source_of(code.co_filename)
     return Frame(
@@ -97,7 +104,7 @@ def _running_frame(frame: FrameType, variables: dict[str, Any]) -> Frame:
         variables,
         frame.f_globals,
         source,
-        _span(source, code),
+        _traced_span(traced) or _span(source, code),
         is_library(code.co_filename),
     )
 
@@ -126,7 +133,7 @@ def _current_caller(live: FrameType, traced: Sequence[DebuggerFrame]) -> Frame:
             except LookupError:
                 if name in twin.locals:
                     variables[name], notes[name] = twin.locals[name], AS_TRACED
-    return replace(_running_frame(live, variables), notes=notes)
+    return replace(_running_frame(live, variables, twin), notes=notes)
 
 
 def _under_transform(frame: FrameType) -> bool:

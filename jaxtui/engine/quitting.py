@@ -18,16 +18,19 @@ import weakref
 from types import FrameType
 from typing import Any, NoReturn
 
+import jax
+
+from jaxtui.engine.scope import workbench
 from jaxtui.engine.threads import can_spawn, is_exiting, raise_in, spawn
 from jaxtui.jax_internals import shutdown
 from jaxtui.jax_internals.callback import Origin, find_origin, stack_from
-from jaxtui.link.output import flush_streams
+from jaxtui.link.output import flush_streams, warn
 
 _ABORTED = "jaxtui ended the program"
 # Seconds after `q` at which gentler means are given up.
 _INTERRUPT_AFTER = 0.7
 _ABORT_AFTER = 1.5
-_EXIT_AFTER = 4.0
+_EXIT_AFTER = 3.0
 
 _main_is_leaving = threading.Event()
 _in_flight: "weakref.WeakSet[Quit]" = weakref.WeakSet()
@@ -48,7 +51,9 @@ class Quitting:
     def __init__(self, origin: Origin) -> None:
         """Begin on the stopped thread, which must then call `leave`."""
         self._began = time.monotonic()
-        self._devices = shutdown.devices_running(origin.caller) if origin.compiled else 1
+        launched = shutdown.devices_launched_by(origin.caller or _main_frame())
+        self._devices = launched or jax.local_device_count()
+        self._may_be_alone = launched is None
         self._all_devices_here = threading.Barrier(self._devices, timeout=0.1)
         self._still_computing = origin.compiled
         self._interrupted = False
@@ -57,7 +62,6 @@ class Quitting:
         self._skip_teardown = origin.compiled and origin.caller is None
         self._finishing = threading.Lock()
         shutdown.silence_callback_errors()
-        shutdown.stop_waiting_at_exit()
         shutdown.intercept_runtime_errors(_replace_abort)
         self._silence_hooks()
         atexit.register(self._at_exit)
@@ -84,7 +88,7 @@ class Quitting:
 
     def _may_abort(self) -> bool:
         """A device that aborts alone leaves the others waiting for it in the next collective."""
-        if time.monotonic() - self._began > _ABORT_AFTER:
+        if self._may_be_alone and time.monotonic() - self._began > _ABORT_AFTER:
             return True
         barrier = self._all_devices_here
         try:
@@ -99,14 +103,22 @@ class Quitting:
         """Step in wherever the main thread is stuck. Its cleanup may take as long as it likes."""
         if not _main_is_leaving.wait(_INTERRUPT_AFTER) and self._main_is_waiting():
             position = _main_position()
+            if self._still_computing:
+                # New work in the cleanup would queue behind the computation that we could not end.
+                jax.config.update("jax_default_device", workbench().device)
             self._interrupt_main()
             while not _main_is_leaving.wait(0.02) and self._main_is_waiting():
                 if self._interrupted and _main_position() != position:
                     _main_is_leaving.set()
                 elif time.monotonic() - self._began > _EXIT_AFTER:
-                    self._finish()
+                    self._give_up()
+        position, since = None, 0.0
         while not is_exiting():
             time.sleep(0.05)
+            if position != _main_position() or not (self._interrupted and _main_is_in_jax()):
+                position, since = _main_position(), time.monotonic()
+            elif time.monotonic() - since > _EXIT_AFTER:
+                self._give_up()
         time.sleep(_EXIT_AFTER / 2)
         if not self._in_exit_handlers:
             self._finish()  # Python is waiting for the program's other threads.
@@ -128,6 +140,7 @@ class Quitting:
 
     def _silence_hooks(self) -> None:
         on_uncaught, on_unraisable = sys.excepthook, sys.unraisablehook
+        on_thread_end = threading.excepthook
 
         def is_ours(error: BaseException | None) -> bool:
             is_interrupt = self._interrupted and isinstance(error, KeyboardInterrupt)
@@ -142,12 +155,23 @@ class Quitting:
             if not is_ours(report.exc_value):
                 on_unraisable(report)
 
+        def thread_ended(report: threading.ExceptHookArgs) -> None:
+            if not is_ours(report.exc_value):
+                on_thread_end(report)
+
         sys.excepthook, sys.unraisablehook = uncaught, unraisable
+        threading.excepthook = thread_ended
 
     def _at_exit(self) -> None:
+        shutdown.forget_callbacks()
         if self._skip_teardown:
             self._finish()
         self._in_exit_handlers = True
+
+    def _give_up(self) -> NoReturn:
+        if not is_exiting():
+            warn("the main thread is stuck in a call that cannot be ended; skipping its `finally`.")
+        self._finish()
 
     def _finish(self) -> NoReturn:
         """Do the part of Python's exit that the program can notice, and skip the rest."""
@@ -155,6 +179,7 @@ class Quitting:
             if not self._in_exit_handlers:
                 self._in_exit_handlers = True
                 atexit.unregister(self._at_exit)
+                shutdown.forget_callbacks()
                 atexit._run_exitfuncs()
             for stream in gc.get_objects():
                 if issubclass(type(stream), io.IOBase):
@@ -189,6 +214,11 @@ def _main_frame() -> FrameType | None:
 
 def _main_stack() -> list[str]:
     return [frame.f_code.co_name for frame in stack_from(_main_frame())]
+
+
+def _main_is_in_jax() -> bool:
+    frame = _main_frame()
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith("jax.")
 
 
 def _main_position() -> object:

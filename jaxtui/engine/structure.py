@@ -9,11 +9,13 @@ import dataclasses
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 
 from jaxtui.jax_internals.arrays import is_array
+from jaxtui.jax_internals.pytrees import children_of
 from jaxtui.values.stats import Checkpoint, carry_on
 from jaxtui.values.stop import is_definition, own_attributes
 
@@ -86,8 +88,7 @@ def arrays_in(value: Any, checkpoint: Checkpoint = carry_on) -> Iterator[Any]:
 class ArrayMapper:
     """Replaces the arrays in values. Only objects that hold a replaced array are copied.
 
-    What several values share stays shared. A reference that closes a cycle keeps pointing at the
-    original.
+    What several values share stays shared, and a cycle stays a cycle.
     """
 
     def __init__(
@@ -96,17 +97,23 @@ class ArrayMapper:
         self._replace = replace
         self._split = split
         self._done: dict[int, tuple[Any, Any]] = {}
+        # The values that are being mapped, with a blank twin if a cycle has come back to them.
+        self._open: dict[int, Any] = {}
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
         if type(value) in _ATOMS or depth > MAX_DEPTH:
             return value
+        if id(value) in self._open:
+            if self._open[id(value)] is value:
+                self._open[id(value)] = _blank(value)
+            return self._open[id(value)]
         if id(value) not in self._done:
-            self._done[id(value)] = value, value
+            self._open[id(value)] = value
             try:
-                self._done[id(value)] = value, self._map(value, depth)
-            except BaseException:
-                del self._done[id(value)]
-                raise
+                mapped = self._map(value, depth)
+            finally:
+                blank = self._open.pop(id(value))
+            self._done[id(value)] = value, mapped if blank is value else _fill(blank, mapped)
         return self._done[id(value)][1]
 
     def _map(self, value: Any, depth: int) -> Any:
@@ -122,6 +129,27 @@ class ArrayMapper:
             return parts.rebuild(mapped)
         except Exception:
             return _rebuild_by_force(value, parts, mapped)
+
+
+def _blank(value: Any) -> Any:
+    """An object for `_fill` to turn into the value's twin, or the value if there can be none."""
+    if issubclass(type(value), list | dict | SimpleNamespace):
+        return copy.copy(value)
+    try:
+        return object.__new__(type(value))
+    except TypeError:
+        return value
+
+
+def _fill(blank: Any, twin: Any) -> Any:
+    if isinstance(blank, list):
+        blank[:] = twin
+    elif isinstance(blank, dict):
+        blank.update(twin)
+    own_attributes(blank).update(own_attributes(twin))
+    for name, field in _slots(twin).items():
+        object.__setattr__(blank, name, field)
+    return blank
 
 
 def _rebuild_by_force(value: Any, parts: Parts, mapped: list[Any]) -> Any:
@@ -146,18 +174,13 @@ def _dict_parts(value: dict[Any, Any]) -> Parts:
 
 
 def _pytree_parts(value: Any) -> Parts | None:
-    is_root = iter([True])
-    structure: Any
     try:
-        children, structure = jax.tree_util.tree_flatten_with_path(
-            value, is_leaf=lambda _: not next(is_root, False)
-        )
-    except Exception:
+        node = children_of(value)
+    except Exception:  # Its flatten function failed; its attributes may still be readable.
         return None
-    if children and not children[0][0]:
+    if node is None:
         return None
-    entries = [path[0] for path, _ in children]
-    values = [child for _, child in children]
+    entries, values, structure = node
     if all(isinstance(entry, jax.tree_util.GetAttrKey) for entry in entries):
         return Parts([entry.name for entry in entries], values, structure.unflatten, True)
     if all(isinstance(entry, jax.tree_util.FlattenedIndexKey) for entry in entries):

@@ -1,6 +1,5 @@
 """What ending a program needs from JAX."""
 
-import atexit
 import contextlib
 import logging
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from types import FrameType
 import jax
 from jax._src import dispatch
 
-WAITS_AT_EXIT = frozenset({"wait_for_tokens", "wait_for_callbacks"})
+WAITS_AT_EXIT = frozenset({"wait_for_tokens", "clean_up", "wait_for_callbacks"})
 """The exit handlers, JAX's and ours, in which the main thread waits for callbacks."""
 
 
@@ -21,8 +20,9 @@ def wait_for_callbacks() -> None:
             token.block_until_ready()
 
 
-def stop_waiting_at_exit() -> None:
-    atexit.unregister(dispatch.wait_for_tokens)
+def forget_callbacks() -> None:
+    """Keep JAX's exit handlers from waiting for what this thread has launched."""
+    dispatch.runtime_tokens.clear()
 
 
 def silence_callback_errors() -> None:
@@ -30,10 +30,11 @@ def silence_callback_errors() -> None:
         logging.getLogger(name).disabled = True
 
 
-def devices_running(caller: FrameType | None) -> int:
-    """How many devices run the computation that `caller` launched; at most, if that is unknown."""
-    executable = caller.f_locals.get("self") if caller else None
-    return len(getattr(executable, "_local_devices", None) or jax.local_devices())
+def devices_launched_by(frame: FrameType | None) -> int | None:
+    """How many devices run the computation that this frame waits for, if it waits for one."""
+    if frame is None or frame.f_code.co_qualname != "ExecuteReplicated.__call__":
+        return None
+    return len(getattr(frame.f_locals["self"], "_local_devices", ())) or None
 
 
 def intercept_runtime_errors(inspect: Callable[[str], None]) -> None:

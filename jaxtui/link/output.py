@@ -20,6 +20,8 @@ from dataclasses import dataclass
 
 from jaxtui.values.text import printable
 
+_LINE_BUFFERED = 1
+
 
 @dataclass(frozen=True)
 class Spool:
@@ -48,6 +50,9 @@ class HeldOutput:
         groups = [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]
         self._groups = [(streams, *_open_spool(streams[0])) for streams in groups]
         self._originals: dict[int, int] = {}
+        if os.isatty(1) and not getattr(sys.__stdout__, "write_through", False):
+            # C picks its buffering at the first write, and would find a file there.
+            _on_c_stdout("setvbuf", None, _LINE_BUFFERED, ctypes.c_size_t(0))
 
     def descriptors(self) -> list[int]:
         return [fd for *_, spool in self._groups for fd in (spool.reader, spool.destination)]
@@ -88,10 +93,14 @@ def flush_streams() -> None:
         with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
             stream.flush()  # type: ignore[union-attr]
     # fflush(NULL) would wait for a thread that is reading standard input.
+    _on_c_stdout("fflush")
+
+
+def _on_c_stdout(function: str, *arguments: object) -> None:
     with contextlib.suppress(OSError, ValueError):
         libc = ctypes.CDLL(None)
         name = "__stdoutp" if sys.platform == "darwin" else "stdout"
-        libc.fflush(ctypes.c_void_p.in_dll(libc, name))
+        getattr(libc, function)(ctypes.c_void_p.in_dll(libc, name), *arguments)
 
 
 def warn(message: str) -> None:

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+# For example: make test VENV=.venv-old PINS="jax==0.7.0 jaxlib==0.7.0"
+PINS ?=
+TESTS ?=
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint check bench screenshot
+
+demo: $(INSTALLED)
+	$(BIN)/python demos/train_nnx.py
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 $(TESTS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks
+
+screenshot: $(INSTALLED)
+	$(BIN)/python docs/screenshot.py
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[demo,test,lint]" $(PINS)
+	touch $@

@@ -1,0 +1,55 @@
+"""Stops and consoles for tests that need no process of their own."""
+
+import jax
+
+from jaxtui import testing
+from jaxtui.engine.console import Console
+from jaxtui.engine.pause import Resume
+from jaxtui.session import Session, session_replaced
+from jaxtui.values.text import plain
+
+
+def stops_of(function, *arguments):
+    with testing.collect_stops() as stops:
+        jax.block_until_ready(function(*arguments))
+    return stops
+
+
+def stopping_with(variables):
+    """A function that stops eagerly, in a frame that has exactly these variables."""
+    namespace = {"jax": jax}
+    exec(f"def frame({', '.join(variables)}): jax.debug.breakpoint(backend='tui')", namespace)
+    return lambda: namespace["frame"](**variables)
+
+
+def stop_with(**variables):
+    return stops_of(stopping_with(variables))[0]
+
+
+class Talk:
+    """Types lines at the stops of a running function, and continues when they run out."""
+
+    def __init__(self, lines, function, *arguments):
+        self.stops, self.answers = [], []
+        self._lines = list(lines)
+        with session_replaced(Session(self._converse)):
+            self.result = jax.block_until_ready(function(*arguments))
+            jax.effects_barrier()
+        assert not self._lines, "the program ended before all was typed"
+
+    def _converse(self, pause):
+        self.stops.append(pause.stop)
+        console = Console(pause)
+        while self._lines:
+            printed = []
+            pause.write = printed.extend
+            resume = console.run(self._lines.pop(0))
+            self.answers.append("\n".join(plain(line).rstrip() for line in printed))
+            if resume:
+                break
+        return Resume.CONTINUE
+
+
+def answers(lines, **variables):
+    """What the console says to each line, at an eager stop with these variables."""
+    return Talk(lines, stopping_with(variables)).answers
