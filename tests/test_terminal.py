@@ -274,7 +274,7 @@ def test_history_and_theme_outlive_the_run(programs):
     terminal.wait_for("c continue")
     terminal.type("c")
     terminal.wait_until(lambda: terminal.times_taken_over == 2 and "i32[] 222" in terminal.text)
-    assert terminal.alternate.buffer[5][60].bg in ("ffffff", "fbfbfc", "eeeeee", "e9edf2")
+    assert terminal.alternate.buffer[5][60].bg in ("ffffff", "fcfcfc")
     terminal.type(":\x1b[A\r")
     terminal.wait_for("227")
 

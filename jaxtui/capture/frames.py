@@ -124,8 +124,7 @@ def _current_caller(live: FrameType, traced: Sequence[DebuggerFrame]) -> Frame:
     """A caller as it is now. Under eager grad or vmap its own variables are tracers."""
     variables = dict(live.f_locals)
     notes = {}
-    place = live.f_code.co_filename, live.f_lineno
-    twin = next((frame for frame in traced if (frame.filename, frame.lineno) == place), None)
+    twin = next((frame for frame in traced if _is_same_call(frame, live)), None)
     if twin and live.f_code.co_name != "<module>" and _under_transform(live):
         for name, value in variables.items():
             try:
@@ -134,6 +133,12 @@ def _current_caller(live: FrameType, traced: Sequence[DebuggerFrame]) -> Frame:
                 if name in twin.locals:
                     variables[name], notes[name] = twin.locals[name], AS_TRACED
     return replace(_running_frame(live, variables, twin), notes=notes)
+
+
+def _is_same_call(traced: DebuggerFrame, live: FrameType) -> bool:
+    """A line may hold several functions, such as lambdas. Their variables tell them apart."""
+    same_place = (traced.filename, traced.lineno) == (live.f_code.co_filename, live.f_lineno)
+    return same_place and traced.locals.keys() <= live.f_locals.keys()
 
 
 def _under_transform(frame: FrameType) -> bool:

@@ -24,7 +24,8 @@ class Bar(Widget):
         self.refresh()
 
     def render_line(self, y: int) -> Strip:
-        return draw(self, [*fit(self._left, self.size.width - width_of(self._right)), *self._right])
+        left = fit(self._left, self.size.width - width_of(self._right))
+        return draw(self, [*left, *self._right], "strip")
 
 
 class Footer(Bar):

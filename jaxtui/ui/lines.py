@@ -18,9 +18,7 @@ from jaxtui.values.text import Line, Span
 
 def draw(widget: Widget, line: Line, background: str | None = None, left: int = 0) -> Strip:
     theme = None if widget.app.no_color else widget.app.theme
-    base = widget.rich_style
-    if background:
-        base += style_of(background, theme)
+    base = style_of(background or "paper", theme)
     strip = Strip([Segment(text, base + style_of(role, theme)) for text, role in line if text])
     return strip.crop_extend(left, left + widget.size.width, base)
 

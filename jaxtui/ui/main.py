@@ -1,6 +1,7 @@
 """Starts the app's process. The arguments are descriptors: the link, then the held output."""
 
 import gc
+import os
 import signal
 import socket
 import sys
@@ -12,6 +13,8 @@ def main() -> None:
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)
     # Collecting during the imports finds nothing and delays the first paint.
     gc.disable()
+    # A key may wait for two frames: one for itself, and one for the program's answer.
+    os.environ.setdefault("TEXTUAL_FPS", "240")
 
     import platformdirs
 

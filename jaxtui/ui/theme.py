@@ -6,26 +6,29 @@ import os
 from rich.style import Style
 from textual.theme import Theme
 
+# The backgrounds are near grey, so that they stay grey on a terminal with 256 colours.
 _DARK = {
-    "plain": "#d5dae3", "dim": "#7d8799", "name": "#e8ecf2", "type": "#6cb6eb", "kind": "#b69af2",
+    "plain": "#d5dae3", "dim": "#878d98", "name": "#e8ecf2", "type": "#6cb6eb", "kind": "#b69af2",
     "number": "#e2c08d", "bar": "#4fc1b0", "trouble": "#ff6b6b", "notice": "#e5b95c",
-    "keyword": "#b69af2", "string": "#9ccc7a", "comment": "#7d8799", "function": "#6cb6eb",
-    "edge": "#3a4252", "cursor": "#2c4468", "marked": "#252c39", "accent": "#6cb6eb",
+    "keyword": "#b69af2", "string": "#9ccc7a", "comment": "#878d98", "function": "#6cb6eb",
+    "edge": "#454952", "cursor": "#27496d", "marked": "#2a2d33", "accent": "#6cb6eb",
+    "paper": "#1b1d21", "strip": "#2a2d33",
 }  # fmt: skip
 _LIGHT = {
-    "plain": "#2b313b", "dim": "#69727f", "name": "#14181f", "type": "#1763b8", "kind": "#7443c9",
+    "plain": "#2b313b", "dim": "#6b717b", "name": "#14181f", "type": "#1763b8", "kind": "#7443c9",
     "number": "#80570a", "bar": "#0f8a7a", "trouble": "#cf1f2e", "notice": "#8f6400",
-    "keyword": "#7443c9", "string": "#2f7a24", "comment": "#69727f", "function": "#1763b8",
-    "edge": "#c3c9d2", "cursor": "#cfe1f8", "marked": "#e9edf2", "accent": "#1763b8",
+    "keyword": "#7443c9", "string": "#2f7a24", "comment": "#6b717b", "function": "#1763b8",
+    "edge": "#c6c9ce", "cursor": "#cfe1f8", "marked": "#ebecee", "accent": "#1763b8",
+    "paper": "#fcfcfc", "strip": "#ebecee",
 }  # fmt: skip
 _BOLD = ("trouble",)
-_BACKGROUNDS = ("cursor", "marked")
+_BACKGROUNDS = ("paper", "strip", "cursor", "marked")
 _WITHOUT_COLOUR = {
     "cursor": "reverse", "marked": "bold", "trouble": "bold", "dim": "dim", "comment": "dim",
 }  # fmt: skip
 
 
-def _theme(name: str, colours: dict[str, str], background: str, dark: bool) -> Theme:
+def _theme(name: str, colours: dict[str, str], dark: bool) -> Theme:
     return Theme(
         name,
         primary=colours["accent"],
@@ -33,17 +36,17 @@ def _theme(name: str, colours: dict[str, str], background: str, dark: bool) -> T
         warning=colours["notice"],
         error=colours["trouble"],
         foreground=colours["plain"],
-        background=background,
-        surface=colours["marked"],
-        panel=colours["marked"],
+        background=colours["paper"],
+        surface=colours["strip"],
+        panel=colours["strip"],
         dark=dark,
         variables={f"role-{role}": colour for role, colour in colours.items()},
     )
 
 
 THEMES = {
-    "dark": _theme("dark", _DARK, "#161a22", dark=True),
-    "light": _theme("light", _LIGHT, "#fbfbfc", dark=False),
+    "dark": _theme("dark", _DARK, dark=True),
+    "light": _theme("light", _LIGHT, dark=False),
 }
 
 
