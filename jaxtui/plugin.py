@@ -5,9 +5,11 @@ from typing import Any
 
 def initialize() -> None:
     try:
-        from jaxtui.jax_internals import register_backend
+        from jaxtui.jax_internals import before_backends, register_backend
 
         register_backend("tui", _backend)
+        for prepare in before_backends:
+            prepare()
     except Exception:
         # A program that never asked for a debugger must not hear of it. JAX falls back to jdb.
         return

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from jaxtui.capture.lines import plant
 from jaxtui.engine.breakpoints import Breakpoints
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.server import Server
@@ -93,5 +94,8 @@ def _serve(stops: tuple[Stop, ...], channel: Channel) -> None:
             frame = stop.frames[0]
             point = breakpoints.at(frame.filename, frame.lineno, Trigger(name=stop.name))
             point.hits = stop.hit or 0
-            if server.serve(Pause(stop, point, breakpoints)) is Resume.QUIT or breakpoints.detached:
+            if (
+                server.serve(Pause(stop, point, breakpoints, plant)) is Resume.QUIT
+                or breakpoints.detached
+            ):
                 return

@@ -156,7 +156,7 @@ async def test_history_completion_and_assignment(stop):
         await enter(pilot, "pe")
         screen = await enter(pilot, "extra = x + 1")
         assert "the program will not see it" in screen
-        assert re.search("extra f32.* assigned here", screen)
+        assert re.search("extra f32.* changed here", screen)
         assert "│ > scores.shape │\n╰" in await press(pilot, "up", "up")
         assert "│ > │\n╰" in await press(pilot, "down", "down")
 

@@ -83,7 +83,7 @@ def test_an_assignment_lasts_for_the_stop_and_says_so():
     talk = Talk(lines, jax.jit(twice), 1.0)
     assert NOT_SEEN in talk.answers[0]
     assert talk.answers[1] == "102.0"
-    assert "102.0 assigned here" in talk.answers[2]
+    assert "102.0 changed here" in talk.answers[2]
     assert (talk.answers[4], talk.result, SCALE) == ("400.0", 4, 100)
 
 

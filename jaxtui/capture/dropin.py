@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import jax
+
+from jaxtui.capture import notices
 from jaxtui.capture.frames import frames_of
+from jaxtui.capture.lines import plant
 from jaxtui.engine.scope import PROMPT_FILENAME
 from jaxtui.engine.structure import arrays_in
 from jaxtui.engine.threads import is_helper
-from jaxtui.engine.triggers import read_keywords
+from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.callback import (
     BreakpointCall,
@@ -16,8 +20,6 @@ from jaxtui.jax_internals.callback import (
 )
 from jaxtui.session import Hit, current_session, faults_reported
 from jaxtui.values.stop import Stop
-
-_JDB_KEYWORDS = ("stdin", "stdout", "completekey")
 
 
 def on_breakpoint(frames: list[DebuggerFrame], keywords: dict[str, Any]) -> None:
@@ -37,7 +39,7 @@ def on_breakpoint(frames: list[DebuggerFrame], keywords: dict[str, Any]) -> None
 def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
     if not call.frames:
         raise ValueError("there is no frame to stop in: num_frames= must be 1 or more")
-    jdb = {name: keywords.pop(name) for name in _JDB_KEYWORDS if name in keywords}
+    jdb = take_jdb_keywords(keywords)
     trigger, problems = read_keywords(keywords)
     if not call.origin.compiled:
         # Eager code runs ahead of its results. Wait now, while other stops can still be served.
@@ -45,11 +47,14 @@ def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
             arrays.wait_until_ready(array)
 
     def capture() -> Stop:
-        return Stop(tuple(frames_of(call)), caller_ran_on=call.origin.caller is None)
+        is_afar = call.origin.caller is None
+        hints: tuple[str, ...] = (notices.ONE_STOP_PER_LANE,) if call.is_one_of_many_lanes() else ()
+        if is_afar:
+            hints += notices.about_long_pauses(jax.default_backend(), jax.local_device_count())
+        return Stop(tuple(frames_of(call)), caller_ran_on=is_afar, hints=hints)
 
-    speaks_jdb = jdb.get("stdin") is not None or jdb.get("stdout") is not None
     place = call.frames[0]
     return Hit(
         place.filename, place.lineno, trigger, capture, call.origin, problems,
-        jdb if speaks_jdb else None,
+        jdb, plant,
     )  # fmt: skip

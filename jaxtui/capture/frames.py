@@ -2,18 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
 
 from jaxtui.capture.sources import globals_of, source_as_traced, source_of
-from jaxtui.engine.structure import ArrayMapper
+from jaxtui.engine.structure import ArrayMapper, is_held_by_reference
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.callback import BreakpointCall, DebuggerFrame, is_hidden, stack_from
 from jaxtui.values.source import Source, is_library
 from jaxtui.values.stop import AS_TRACED, Frame
 
+AS_IT_IS_NOW = "as it is now: the object may have changed since it was traced"
 _UNKNOWN_FUNCTION = "<unknown>"
 
 
@@ -23,20 +25,18 @@ def frames_of(call: BreakpointCall) -> list[Frame]:
     Put the running stack in their place where this thread has one, and label them where not.
     """
     shows_jax = any(is_hidden(frame.filename) for frame in call.frames)
-    running = [
-        frame
-        for frame in stack_from(call.eager_frame or call.origin.caller)
-        if shows_jax or not is_hidden(frame.f_code.co_filename)
-    ]
+    running = visible_frames(call.eager_frame or call.origin.caller, not shows_jax)
     if call.eager_frame:
         pairs = zip(call.frames, running, strict=False)
-        return [_running_frame(live, traced.locals, traced) for traced, live in pairs]
+        return [running_frame(live, traced.locals, traced) for traced, live in pairs]
 
     # Whatever holds a tracer is inside the transform, and so is everything that it called.
     inside = max((i + 1 for i, carries in enumerate(call.carries_values) if carries), default=1)
     if not running:
         frames = [_traced_frame(frame) for frame in call.frames]
-        return frames[:inside] + [replace(frame, note=AS_TRACED) for frame in frames[inside:]]
+        return frames[:inside] + [
+            replace(frame, note=AS_TRACED, notes={}) for frame in frames[inside:]
+        ]
 
     inside = _first_running(call.frames, running, inside)
     outer = call.frames[inside:]
@@ -44,6 +44,14 @@ def frames_of(call: BreakpointCall) -> list[Frame]:
     frames = [_traced_frame(frame) for frame in call.frames[:inside]] + callers
     was_cut = call.frames[-1].filename != running[-1].f_code.co_filename or not outer
     return frames[: len(call.frames)] if was_cut else frames
+
+
+def visible_frames(innermost: FrameType | None, filter_frames: bool) -> list[FrameType]:
+    """The running stack, down to where `jaxtui run` started the program."""
+    frames = itertools.takewhile(
+        lambda frame: frame.f_globals.get("__name__") != "jaxtui.launch", stack_from(innermost)
+    )
+    return [f for f in frames if not (filter_frames and is_hidden(f.f_code.co_filename))]
 
 
 def _first_running(traced: Sequence[DebuggerFrame], running: list[FrameType], inside: int) -> int:
@@ -77,7 +85,26 @@ def _traced_frame(frame: DebuggerFrame) -> Frame:
         source,
         span,
         is_library(frame.filename),
+        notes=_SharedObjects(frame.locals),
     )
+
+
+class _SharedObjects(Mapping[str, str]):
+    """Labels the variables that JAX did not copy when it traced. It looks only when asked."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._variables = variables
+
+    def __getitem__(self, name: str) -> str:
+        if not is_held_by_reference(self._variables[name]):
+            raise KeyError(name)
+        return AS_IT_IS_NOW
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._variables if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _traced_span(frame: DebuggerFrame | None) -> tuple[int, int] | None:
@@ -92,8 +119,8 @@ def _qualname(source: Source, lineno: int, first_line: int, names: tuple[str, ..
     return source.qualname_at(lineno, first_line, names)
 
 
-def _running_frame(
-    frame: FrameType, variables: dict[str, Any], traced: DebuggerFrame | None
+def running_frame(
+    frame: FrameType, variables: dict[str, Any], traced: DebuggerFrame | None = None
 ) -> Frame:
     code = frame.f_code
     source = source_of(code.co_filename)
@@ -132,7 +159,7 @@ def _current_caller(live: FrameType, traced: Sequence[DebuggerFrame]) -> Frame:
             except LookupError:
                 if name in twin.locals:
                     variables[name], notes[name] = twin.locals[name], AS_TRACED
-    return replace(_running_frame(live, variables, twin), notes=notes)
+    return replace(running_frame(live, variables, twin), notes=notes)
 
 
 def _is_same_call(traced: DebuggerFrame, live: FrameType) -> bool:

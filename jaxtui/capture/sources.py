@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
-from jaxtui import _STARTED
+from jaxtui.jax_internals import LOADED_AT
 from jaxtui.values.source import Source
 from jaxtui.values.stop import own_attributes
 
@@ -69,7 +69,7 @@ def _function_globals(filename: str) -> dict[str, Any]:
 
 def _edit_note(filename: str) -> str:
     try:
-        is_newer = os.stat(filename).st_mtime > _STARTED
+        is_newer = os.stat(filename).st_mtime > LOADED_AT
     except (OSError, ValueError):
         return ""
     return "the file was saved after the program started" if is_newer else ""

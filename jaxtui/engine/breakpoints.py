@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from jaxtui.engine.triggers import ConditionError, Trigger, Verdict, judge
+from jaxtui.engine.triggers import ConditionError, Trigger, Verdict, judge_stop
+from jaxtui.engine.watches import Watches
 from jaxtui.values.stop import Stop
 
 _ONCE = "It stops the program for this once only; `condition EXPR` sets another."
@@ -39,10 +40,8 @@ class Breakpoint:
         notices = [problem for problem in problems if self.is_news(problem)]
         stop = None if isinstance(self.when, bool) else capture()
         try:
-            verdict = (
-                judge(self.when, stop.frames[stop.opening_index])
-                if stop
-                else Verdict(bool(self.when))
+            verdict, stop = (
+                judge_stop(self.when, stop) if stop else (Verdict(bool(self.when)), None)
             )
         except ConditionError as error:
             verdict = Verdict(False, "the condition failed")
@@ -56,8 +55,8 @@ class Breakpoint:
             stop,
             hit=self.hits if verdict.holds else None,
             name=self.trigger.name,
-            reason=verdict.reason,
-            culprit=verdict.culprit,
+            reason=verdict.reason or stop.reason,
+            culprit=verdict.culprit or stop.culprit,
             notices=(*notices, *stop.notices),
         )
 
@@ -74,6 +73,7 @@ class Breakpoint:
 class Breakpoints:
     def __init__(self) -> None:
         self.detached = False
+        self.watches = Watches()
         self._by_site: dict[tuple[str, int, str | None], Breakpoint] = {}
 
     def __iter__(self) -> Iterator[Breakpoint]:

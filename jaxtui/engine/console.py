@@ -5,12 +5,16 @@ import codeop
 import re
 import warnings
 
+import jax
+
 from jaxtui.engine.commands import BY_NAME, Command
 from jaxtui.engine.commands.looking import run_python
 from jaxtui.engine.pause import CommandError, Pause, Resume
-from jaxtui.engine.scope import PROMPT_FILENAME
+from jaxtui.engine.scope import PROMPT_FILENAME, Outcome
+from jaxtui.values.stop import Refused
 from jaxtui.values.text import Line, error_text, lines_of
 
+_NOT_SEEN = "for this stop only; the program will not see it"
 _CHANGED_OBJECT = (
     "Objects that hold JAX arrays are copies here, and the program will not see changes to them."
     " Any other object may be the program's own."
@@ -21,6 +25,7 @@ class Console:
     def __init__(self, pause: Pause) -> None:
         self.pause = pause
         self._block: list[str] = []
+        self._accepted: dict[object, object] = {}
 
     @property
     def wants_more(self) -> bool:
@@ -82,19 +87,39 @@ class Console:
             outcome = scope.execute(source)
             is_name = source.isidentifier()
             lines = lines_of(repr(outcome.value)) if outcome.value is not None or is_name else []
-            if outcome.assigned:
-                names = ", ".join(outcome.assigned)
+            edited = self._edit(source, outcome)
+            if kept := [name for name in outcome.assigned if name not in edited]:
+                lines += lines_of(f"({', '.join(kept)}: {_NOT_SEEN})", "dim")
+            if edited:
                 lines += lines_of(
-                    f"({names}: for this stop only; the program will not see it)", "dim"
+                    f"({', '.join(edited)}: the program will get this value)", "notice"
                 )
-            if outcome.changed_object:
+            elif outcome.changed_object:
                 lines += lines_of(f"({_CHANGED_OBJECT})", "dim")
             return lines
 
-        try:
-            run_python(self.pause, source, execute)
-        finally:
-            self.pause.forget_tree()
+        run_python(self.pause, source, execute)
+
+    def _edit(self, source: str, outcome: Outcome) -> list[str]:
+        """Hand the program what was assigned to the variable that it passed as `token=`."""
+        stop, scope = self.pause.stop, self.pause.scope
+        if stop.edit is None or self.pause.index != 0:
+            return []
+        touched = [
+            *outcome.assigned,
+            *(re.findall(r"\w+", source) if outcome.changed_object else ()),
+        ]
+        edited = [name for name in stop.edit.names if name in touched and name in scope.names]
+        lane = stop.lane
+        for name in edited:
+            try:
+                stop.edit.assign(lane, scope.names[name])
+            except Refused as error:
+                scope.restore(name, self._accepted.get((lane, name), scope.frame.locals[name]))
+                raise CommandError(f"Refused: `{name}` is unchanged. {error}") from None
+            self._accepted[lane, name] = jax.tree.map(lambda leaf: leaf, scope.names[name])
+            scope.assigned[name] = scope.names[name]
+        return edited
 
 
 def _parses(source: str, mode: str) -> bool:

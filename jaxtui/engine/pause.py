@@ -2,12 +2,12 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxtui.engine.breakpoints import Breakpoint, Breakpoints
 from jaxtui.engine.scope import Scope
 from jaxtui.engine.tree import Node, Tree
-from jaxtui.values.stop import Frame, Stop
+from jaxtui.values.stop import Frame, Planted, Stop
 from jaxtui.values.text import Line, Role, lines_of
 
 
@@ -25,6 +25,8 @@ class Pause:
     stop: Stop
     breakpoint: Breakpoint
     breakpoints: Breakpoints
+    plant: Callable[[str], Sequence[Planted]] | None = None
+    """Adds a breakpoint to the program's code."""
     # The front end sets these three.
     write: Callable[[Sequence[Line]], None] = lambda lines: None
     interrupted: Callable[[], bool] = lambda: False
@@ -34,6 +36,7 @@ class Pause:
 
     def __post_init__(self) -> None:
         self.index = self.stop.opening_index
+        self._as_opened = self.stop
 
     @property
     def frame(self) -> Frame:
@@ -58,10 +61,18 @@ class Pause:
             roots = []
             for name, value in (frame.variables | assigned).items():
                 note = frame.notes.get(name, "")
-                note = "assigned here" if name in assigned else note
+                note = "changed here" if name in assigned else note
                 roots.append(Node(str(name), str(name), value, note=note))
             self._trees[index] = Tree(roots)
         return self._trees[index]
+
+    def select_lane(self, lane: int | None) -> None:
+        opened = self._as_opened
+        self.stop = opened.in_lane(lane)
+        if opened.lanes and lane not in (None, opened.lanes.selected):
+            self.stop = replace(self.stop, reason="", culprit=None)  # It told of the first lane.
+        self._scopes.clear()
+        self._trees.clear()
 
     def forget_tree(self) -> None:
         self._trees.pop(self.index, None)

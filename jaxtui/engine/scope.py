@@ -3,23 +3,24 @@
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.engine.structure import ArrayMapper, Parts, parts_of
+from jaxtui.engine.structure import ArrayMapper, Parts, arrays_in, function_parts, parts_of
 from jaxtui.engine.threads import run_aside
 from jaxtui.jax_internals.arrays import Workbench, needs_64_bits, with_64_bits
-from jaxtui.values.source import is_library, nested_code
+from jaxtui.values.source import is_library, names_in
 from jaxtui.values.stop import Frame, is_definition
 
 T = TypeVar("T")
 PROMPT_FILENAME = "<jaxtui prompt>"
+_PLACEMENT = ("sharding", "device", "devices", "addressable_shards")
 
 workbench = functools.cache(Workbench)
 
@@ -44,6 +45,7 @@ class Scope:
         self.names: dict[str, Any] = {"jax": jax, "jnp": jnp, "np": np}
         self.names |= {**frame.globals, **frame.locals}
         self.assigned: dict[str, Any] = {}
+        self.changed_in_place: set[str] = set()
         self._interrupted = interrupted
         self._globals_moved_on = globals_moved_on
         self._adopted: set[str] = set()
@@ -88,22 +90,38 @@ class Scope:
                 if name != "__builtins__" and (name not in before or before[name] is not new)
             }
             self.assigned |= changed
+            self.changed_in_place -= changed.keys()
             self.assigned = {k: v for k, v in self.assigned.items() if k in self.names}
         return Outcome(value, (*changed, *(before.keys() - self.names.keys())), changed_object)
+
+    def restore(self, name: str, value: Any) -> None:
+        self.names[name] = ArrayMapper(self._adopt_array, copies_all=True)(value)
+        self.changed_in_place.discard(name)
+        if value is self.frame.locals.get(name):
+            self.assigned.pop(name, None)
+        else:
+            self.assigned[name] = self.names[name]
 
     def caveats(self, source: str) -> list[str]:
         """Say which of the variables in this source do not hold the values of this stop."""
         try:
-            nodes = ast.walk(ast.parse(source.strip()))
+            nodes = list(ast.walk(ast.parse(source.strip())))
         except (SyntaxError, ValueError):
             return []
         notes: dict[str, list[str]] = {}
         for name in dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name)):
             if note := self._note_on(name):
                 notes.setdefault(note, []).append(name)
-        return [f"({', '.join(names)}: {note})" for note, names in notes.items()]
+        found = [f"({', '.join(names)}: {note})" for note, names in notes.items()]
+        if any(isinstance(node, ast.Attribute) and node.attr in _PLACEMENT for node in nodes):
+            found.append(
+                "(arrays here are copies on the CPU; `stats` gives the program's sharding)"
+            )
+        return found
 
     def _note_on(self, name: str) -> str:
+        if name in self.changed_in_place:
+            return "changed at the prompt"
         if name in self.assigned or is_definition(self.names.get(name)):
             return ""
         if name in self.frame.locals:
@@ -114,11 +132,24 @@ class Scope:
 
     def _eval(self, code: CodeType) -> Any:
         self._prepare(code)
-        with with_64_bits() if self._uses_64_bits else contextlib.nullcontext():
-            return eval(code, self.names)
+        used = {
+            name: self.names[name]
+            for name in names_in(code)
+            if name in self._adopted & self.names.keys()
+        }
+        before = {name: list(arrays_in(value)) for name, value in used.items()}
+        try:
+            with with_64_bits() if self._uses_64_bits else contextlib.nullcontext():
+                return eval(code, self.names)
+        finally:
+            # Calling a module moves its batch statistics and random streams, in our copy of it.
+            for name, value in used.items():
+                if list(map(id, arrays_in(value))) != list(map(id, before[name])):
+                    self.assigned[name] = self.names.get(name, value)
+                    self.changed_in_place.add(name)
 
     def _prepare(self, code: CodeType) -> None:
-        for name in _names_in(code):
+        for name in names_in(code):
             if name in self.names and name not in self._adopted and name not in self.assigned:
                 self.names[name] = self._adopt(self.names[name])
                 self._adopted.add(name)
@@ -134,10 +165,6 @@ def compile_expression(expression: str) -> CodeType:
     return compile(expression.strip(), PROMPT_FILENAME, "eval")
 
 
-def _names_in(code: CodeType) -> Iterable[str]:
-    return dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names)
-
-
 def _parts_or_references(value: Any) -> Parts | None:
     """Treat a function of the user's as holding the globals and cells that it reads.
 
@@ -148,23 +175,4 @@ def _parts_or_references(value: Any) -> Parts | None:
     filename = value.__code__.co_filename
     if filename == PROMPT_FILENAME or is_library(filename):
         return None
-    used = {n: value.__globals__[n] for n in _names_in(value.__code__) if n in value.__globals__}
-    cells = list(_cell_contents(value))
-
-    def rebuild(values: list[Any]) -> FunctionType:
-        names = value.__globals__ | dict(zip(used, values, strict=False))
-        closure = tuple(CellType(content) for content in values[len(used) :])
-        twin = FunctionType(value.__code__, names, value.__name__, value.__defaults__, closure)
-        twin.__kwdefaults__ = value.__kwdefaults__
-        vars(twin).update(vars(value))
-        return twin
-
-    return Parts(range(len(used) + len(cells)), [*used.values(), *cells], rebuild)
-
-
-def _cell_contents(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:
-            yield None
+    return function_parts(value, with_globals=True)

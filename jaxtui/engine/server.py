@@ -1,10 +1,11 @@
 """Serves one stop after another to the app. The paused thread only listens, and never computes."""
 
 import contextlib
+import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from jaxtui.engine import views
 from jaxtui.engine.completion import complete
@@ -22,17 +23,16 @@ _IDLE_SECONDS = 0.2
 class Server:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._serial = 0
+        self._serials = itertools.count()
         self._sources = views.SourceIds()
         # Lines that were typed ahead of a `c` belong to the next stop.
         self._typed_ahead: deque[object] = deque()
 
     def serve(self, pause: Pause, idle: Callable[[], None] = lambda: None) -> Resume:
-        self._serial += 1
-        visit = _Visit(pause, self._serial, self._channel, self._sources, self._typed_ahead)
+        visit = _Visit(pause, self._serials, self._channel, self._sources, self._typed_ahead)
         try:
             idle()
-            self._channel.send(views.describe(pause, self._serial))
+            self._channel.send(visit.announcement())
             visit.commands.wake()
             while visit.resume is None:
                 ready = readable([self._channel.fileno(), visit.resumed], _IDLE_SECONDS)
@@ -92,13 +92,14 @@ class _Visit:
     def __init__(
         self,
         pause: Pause,
-        serial: int,
+        serials: Iterator[int],
         channel: Channel,
         sources: views.SourceIds,
         typed_ahead: deque[object],
     ) -> None:
         self._pause = pause
-        self._serial = serial
+        self._serials = serials
+        self._serial = -1
         self._channel = channel
         self._sources = sources
         self._console = Console(pause)
@@ -111,6 +112,11 @@ class _Visit:
         self.resumed, self._signal_resumed = os.pipe()
         pause.write = lambda lines: self._send(messages.Printed(lines))
         pause.interrupted = lambda: self._is_over or self._interrupt.is_set()
+
+    def announcement(self) -> messages.Paused:
+        """Another lane counts as another stop, so that no answer about this one is shown for it."""
+        self._serial = next(self._serials)
+        return views.describe(self._pause, self._serial)
 
     def dispatch(self, message: object) -> None:
         if getattr(message, "stop", self._serial) != self._serial:
@@ -160,10 +166,12 @@ class _Visit:
                     self._send(messages.Started(line))
                 else:
                     console.abandon_block()
-                pause.width, index = width, pause.index
+                pause.width, index, stop = width, pause.index, pause.stop
                 if resume := console.run(line):
                     self._resume(resume)
                     return
+                if pause.stop is not stop:
+                    self._send(self.announcement())
                 moved_to = None if pause.index == index else pause.index
                 self._send(messages.Finished(moved_to, console.wants_more))
         self._send(messages.Handled())

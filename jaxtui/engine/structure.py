@@ -6,16 +6,20 @@ that nobody registered.
 
 import copy
 import dataclasses
+import enum
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtui.jax_internals.arrays import is_array
 from jaxtui.jax_internals.pytrees import children_of
+from jaxtui.values.source import names_in
 from jaxtui.values.stats import Checkpoint, carry_on
 from jaxtui.values.stop import is_definition, own_attributes
 
@@ -31,6 +35,7 @@ class Parts:
     rebuild: Callable[[list[Any]], Any]
     attributes: bool = False
     """The keys are names of attributes, not subscripts."""
+    mutable: bool = True
 
     def step(self, position: int) -> str:
         """The Python that leads from the whole to this part."""
@@ -53,7 +58,7 @@ def parts_of(value: Any) -> Parts | None:
     if kind in _ATOMS or is_array(value):
         return None
     if kind in (list, tuple):
-        return Parts(range(len(value)), value, kind)
+        return Parts(range(len(value)), value, kind, mutable=kind is list)
     try:
         if kind is dict:
             return _dict_parts(value)
@@ -66,6 +71,16 @@ def parts_of(value: Any) -> Parts | None:
 def may_hold_arrays(parts: Parts) -> bool:
     """False for a long list of numbers or words, which is then not walked item by item."""
     return not _ATOMS.issuperset(map(type, parts.values))
+
+
+def is_held_by_reference(value: Any) -> bool:
+    """Whether part of a value is mutable and no pytree, so that JAX keeps no copy of it."""
+    if is_array(value):
+        return type(value) is np.ndarray
+    parts = parts_of(value)
+    if parts is None or _pytree_parts(value) is None:
+        return parts is not None or type(value) in (set, bytearray)
+    return may_hold_arrays(parts) and any(map(is_held_by_reference, parts.values))
 
 
 def arrays_in(value: Any, checkpoint: Checkpoint = carry_on) -> Iterator[Any]:
@@ -88,13 +103,18 @@ def arrays_in(value: Any, checkpoint: Checkpoint = carry_on) -> Iterator[Any]:
 class ArrayMapper:
     """Replaces the arrays in values. Only objects that hold a replaced array are copied.
 
-    What several values share stays shared, and a cycle stays a cycle.
+    What several values share stays shared, and a cycle stays a cycle. With `copies_all`, every
+    mutable object is copied, so that the result does not change when the original does.
     """
 
     def __init__(
-        self, replace: Callable[[Any], Any], split: Callable[[Any], Parts | None] = parts_of
+        self,
+        replace: Callable[[Any], Any],
+        split: Callable[[Any], Parts | None] = parts_of,
+        copies_all: bool = False,
     ) -> None:
         self._replace = replace
+        self._copies_all = copies_all
         self._split = split
         self._done: dict[int, tuple[Any, Any]] = {}
         # The values that are being mapped, with a blank twin if a cycle has come back to them.
@@ -120,11 +140,18 @@ class ArrayMapper:
         if is_array(value):
             return self._replace(value)
         parts = self._split(value)
-        if parts is None or not may_hold_arrays(parts):
+        # Freeing a copy must not close the original's file or stop its workers.
+        if parts is None or hasattr(type(value), "__del__"):
             return value
-        mapped = [self(part, depth + 1) for part in parts.values]
-        if all(new is old for new, old in zip(mapped, parts.values, strict=True)):
-            return value
+        must_copy = self._copies_all and parts.mutable
+        if not may_hold_arrays(parts):
+            if not must_copy:
+                return value
+            mapped = list(parts.values)
+        else:
+            mapped = [self(part, depth + 1) for part in parts.values]
+            if not must_copy and all(map(operator.is_, mapped, parts.values)):
+                return value
         try:
             return parts.rebuild(mapped)
         except Exception:
@@ -158,7 +185,8 @@ def _rebuild_by_force(value: Any, parts: Parts, mapped: list[Any]) -> Any:
     fields = _object_parts(value)
     if fields and replaced.keys() <= set(map(id, fields.values)):
         return fields.rebuild([replaced.get(id(field), field) for field in fields.values])
-    return dict(zip(parts.keys, mapped, strict=True))
+    is_unchanged = all(map(operator.is_, mapped, parts.values))
+    return value if is_unchanged else dict(zip(parts.keys, mapped, strict=True))
 
 
 def _dict_parts(value: dict[Any, Any]) -> Parts:
@@ -204,7 +232,11 @@ def _object_parts(value: Any) -> Parts | None:
     package = str(kind.__module__).partition(".")[0]
     # A logger, a thread or a mesh holds no array of the user's, but leads to half the process.
     is_machinery = package in sys.stdlib_module_names or package in ("jax", "jaxlib")
-    if is_definition(value) or (is_machinery and kind.__name__ not in _RECORDS):
+    if (
+        is_definition(value)
+        or issubclass(kind, enum.Enum)
+        or (is_machinery and kind.__name__ not in _RECORDS)
+    ):
         return None
     fields = {**_slots(value), **own_attributes(value)}
 
@@ -235,3 +267,29 @@ def _slots(value: Any) -> dict[str, Any]:
                     except AttributeError:
                         continue
     return found
+
+
+def function_parts(value: FunctionType, with_globals: bool) -> Parts:
+    """A function, as the holder of its cells and perhaps of the globals that it reads."""
+    read = names_in(value.__code__) if with_globals else ()
+    used = {name: value.__globals__[name] for name in read if name in value.__globals__}
+    cells = list(_cell_contents(value))
+
+    def rebuild(values: list[Any]) -> FunctionType:
+        names = value.__globals__
+        names = names | dict(zip(used, values, strict=False)) if used else names
+        closure = tuple(CellType(content) for content in values[len(used) :])
+        twin = FunctionType(value.__code__, names, value.__name__, value.__defaults__, closure)
+        twin.__kwdefaults__ = value.__kwdefaults__
+        vars(twin).update(vars(value))
+        return twin
+
+    return Parts(range(len(used) + len(cells)), [*used.values(), *cells], rebuild, mutable=False)
+
+
+def _cell_contents(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            yield None

@@ -10,7 +10,7 @@ from jaxtui.engine import nnx
 from jaxtui.engine.structure import MAX_DEPTH, Parts, may_hold_arrays, parts_of, safe_repr
 from jaxtui.jax_internals import arrays
 from jaxtui.values import stats
-from jaxtui.values.arrays import Array, Missing, type_label
+from jaxtui.values.arrays import Array, Missing, Sampled, type_label
 from jaxtui.values.summary import PAGE, Path, Row, Summary
 from jaxtui.values.text import counted, number, printable, shorten
 
@@ -32,7 +32,7 @@ class Node:
             self.kind, value = type(value).__name__, nnx.contents(value)
         self.value = value
         self.is_array = arrays.is_array(value)
-        self.summary: Summary | None = None
+        self.summary: Summary | None = value.summary if type(value) is Sampled else None
         self._children: list[Node] = []
         self._steps: set[str] = set()
 
@@ -59,7 +59,8 @@ class Node:
         return self._children[position]
 
     def contents(self) -> Array | None:
-        found = arrays.read(self.value) if self.is_array else None
+        array = self.value.slice if type(self.value) is Sampled else self.value
+        found = arrays.read(array) if self.is_array else None
         return None if isinstance(found, Missing) else found
 
     def row(self, shown: int = 0) -> Row:
@@ -75,6 +76,10 @@ class Node:
             )
         outline = arrays.missing(self.value, "")
         row = replace(row, type=printable(type_label(outline.shape, outline.dtype)))
+        if type(self.value) is Sampled:
+            sampled = self.value
+            return replace(row, shape=sampled.slice.shape, note=sampled.reason)
+        row = replace(row, sharding=arrays.sharding_of(self.value))
         if reason := arrays.why_unreadable(self.value):
             return replace(row, text=reason)
         if arrays.is_key(self.value):
@@ -178,6 +183,8 @@ class Tree:
         return Summary(count, elements, params, nan, inf, unread, troubled=listed)
 
     def _count_trouble(self, node: Node, checkpoint: stats.Checkpoint) -> Summary | None:
+        if type(node.value) is Sampled:
+            return node.summary
         if id(node.value) not in self._counts:
             contents = node.contents()
             if contents is None:

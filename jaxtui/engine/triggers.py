@@ -3,7 +3,8 @@
 import difflib
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ import numpy as np
 from jaxtui.engine.scope import Scope, compile_expression
 from jaxtui.engine.structure import arrays_in, safe_repr
 from jaxtui.jax_internals import arrays
-from jaxtui.values.arrays import Missing
+from jaxtui.values.arrays import Missing, Sampled
 from jaxtui.values.stats import count_trouble
-from jaxtui.values.stop import Frame
+from jaxtui.values.stop import Frame, Stop
 from jaxtui.values.text import error_text
 
 TROUBLE_WORDS = ("nan", "inf", "nonfinite")
+AN_ARRAY = "an array is true"
 KEYWORDS = ("when", "name", "ignore", "every")
+_JDB_KEYWORDS = ("stdin", "stdout", "completekey")
 _JAX_KEYWORDS = ("num_frames", "filter_frames", "ordered", "token", "backend")
 
 
@@ -31,6 +34,8 @@ class Trigger:
     name: str | None = None
     ignore: int = 0
     every: int = 1
+    on_device: str = ""
+    """A condition that the device has tested already."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,12 @@ def read_keywords(keywords: Mapping[str, Any]) -> tuple[Trigger, list[str]]:
     return Trigger(**valid), problems
 
 
+def take_jdb_keywords(keywords: dict[str, Any]) -> dict[str, Any] | None:
+    """Remove jdb's keywords, and return them if they ask for jdb's voice."""
+    jdb = {name: keywords.pop(name) for name in _JDB_KEYWORDS if name in keywords}
+    return jdb if jdb.get("stdin") is not None or jdb.get("stdout") is not None else None
+
+
 def check_syntax(condition: str) -> None:
     try:
         compile_expression(condition)
@@ -86,8 +97,26 @@ def judge(condition: Any, frame: Frame) -> Verdict:
         holds = scope.run(lambda: _any(scope.evaluate(condition)))
     except (Exception, SystemExit) as error:
         raise ConditionError(f"The condition `{condition}` raised {error_text(error)}.") from None
-    names = compile_expression(condition).co_names
-    return Verdict(holds, condition.strip(), next((n for n in names if n in frame.locals), None))
+    return Verdict(holds, condition.strip(), first_variable(condition, frame))
+
+
+def judge_stop(condition: Any, stop: Stop) -> tuple[Verdict, Stop]:
+    """Test each lane that is still in question, and open the stop on the first that passes."""
+    if stop.lanes is None:
+        return judge(condition, stop.frames[stop.opening_index]), stop
+    verdicts = {
+        lane: judge(condition, next(islice(stop.lanes.frames_in(lane), stop.opening_index, None)))
+        for lane in stop.lanes.matching
+    }
+    matching = tuple(lane for lane, verdict in verdicts.items() if verdict.holds)
+    if not matching:
+        return Verdict(False), stop
+    narrowed = replace(stop, lanes=replace(stop.lanes, matching=matching))
+    return verdicts[matching[0]], narrowed.in_lane(matching[0])
+
+
+def first_variable(expression: str, frame: Frame) -> str | None:
+    return next((n for n in compile_expression(expression).co_names if n in frame.locals), None)
 
 
 def _constant(condition: Any) -> bool:
@@ -113,10 +142,12 @@ def _any(result: Any) -> bool:
 def _find_trouble(word: str, frame: Frame) -> Verdict:
     for name, value in frame.variables.items():
         for array in arrays_in(value):
-            contents = arrays.read(array)
-            if isinstance(contents, Missing):
+            if type(array) is Sampled:
+                found = array.summary
+            elif isinstance(contents := arrays.read(array), Missing):
                 continue
-            found = count_trouble(contents)
+            else:
+                found = count_trouble(contents)
             if found.nan and word != "inf":
                 return Verdict(True, f"nan in {name}", name)
             if found.inf and word != "nan":

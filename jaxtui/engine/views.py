@@ -11,7 +11,7 @@ from jaxtui.engine.tree import Node, Tree
 from jaxtui.link import messages
 from jaxtui.values import stats
 from jaxtui.values.source import Source
-from jaxtui.values.stop import Frame
+from jaxtui.values.stop import Frame, Stop
 from jaxtui.values.text import printable
 
 # What is summarized this quickly goes with the first paint, so that it does not flash in later.
@@ -33,12 +33,14 @@ def describe(pause: Pause, serial: int) -> messages.Paused:
         serial,
         stop.header,
         stop.cause,
-        stop.coordinates,
+        _coordinates(stop),
         [_frame_info(frame) for frame in stop.frames],
         pause.index,
         stop.culprit,
         [printable(notice) for notice in stop.notices],
         _COMMANDS,
+        stop.lanes.overview if stop.lanes else "",
+        stop.pair or (),
     )
 
 
@@ -72,9 +74,12 @@ def frame_view(pause: Pause, ask: messages.AskFrame, sources: SourceIds) -> mess
         and not row.note
         and (row.shape is not None or row.children)
     ]
+    breakpoints = [
+        p.lineno for p in pause.breakpoints if p.enabled and p.filename == frame.filename
+    ]
     source_id, lines = sources.send(frame.source)
     return messages.FrameView(
-        ask.stop, ask.frame, rows, annotations, source_id, frame.source.note, lines
+        ask.stop, ask.frame, rows, annotations, breakpoints, source_id, frame.source.note, lines
     )
 
 
@@ -94,6 +99,14 @@ def cells(pause: Pause, ask: messages.AskCells) -> Iterator[messages.Cells]:
     if array is not None:
         window = stats.window(array, ask.top, ask.left, ask.height, ask.width)
         yield messages.Cells(ask.stop, ask.frame, ask.path, window)
+
+
+def _coordinates(stop: Stop) -> list[str]:
+    """The header's coordinates, with the lane and the device in full."""
+    brief = [part for part in stop.coordinates if not part.startswith(("lane", "device"))]
+    return list(
+        filter(None, [*brief, stop.lanes.position if stop.lanes else "", stop.device.label])
+    )
 
 
 def _frame_info(frame: Frame) -> messages.FrameInfo:

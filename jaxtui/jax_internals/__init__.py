@@ -1,6 +1,20 @@
 """Every use of `jax._src` and every difference between JAX versions lives in this package."""
 
+import time
 from collections.abc import Callable
+
+LOADED_AT = time.time()
+"""About when the program began to use JAX, which loads this package with the plugin."""
+
+before_backends: list[Callable[[], None]] = []
+"""Called when JAX is about to start its backends, from the plugin."""
+
+
+def hide_from_stacks(folder: str) -> None:
+    """Keep a folder's frames out of JAX's tracebacks and jdb's stack, as JAX's own are."""
+    from jax._src import traceback_util
+
+    traceback_util.register_exclusion(folder)
 
 
 def register_backend(name: str, backend: Callable[..., None]) -> None:

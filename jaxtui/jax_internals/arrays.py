@@ -1,8 +1,10 @@
 """Reads JAX arrays without running JAX, and computes with them while JAX is paused."""
 
 import functools
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,10 +12,11 @@ import numpy as np
 from jax._src import config
 from jax._src.lib import xla_client
 
-from jaxtui.values.arrays import Array, HostCopy, Missing
+from jaxtui.values.arrays import Array, HostCopy, Missing, Sampled
 
 _ARRAYS = (np.ndarray, np.generic, Missing, jax.core.Tracer, jax.Array)
-LEAKED = "not captured: JAX passes only the tracers in pytrees"
+LEAKED = "not captured: its value did not come with the stop"
+_twins_shardings: dict[int, str] = {}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,10 +43,10 @@ def why_unreadable(array: Any) -> str | None:
     """Say why reading this array would fail or never return, or None if it is safe."""
     if isinstance(array, Missing):
         return array.reason
-    if isinstance(array, np.ndarray | np.generic):
-        return None
     if is_tracer(array):
         return LEAKED
+    if not isinstance(array, jax.Array):
+        return None
     data = _bits(array)
     if data.is_deleted():
         return "deleted (donated, or freed by the program)"
@@ -86,6 +89,33 @@ def wait_until_ready(array: Any) -> None:
             return  # The program will meet this error itself; we label the array.
 
 
+def sharding_label(sharding: Any, shape: tuple[int, ...]) -> str:
+    count = len(sharding.device_set)
+    if count == 1:
+        return ""
+    if sharding.is_fully_replicated:
+        return f"replicated on {count} devices"
+    spec = getattr(sharding, "spec", None)
+    named = "" if spec is None else f"P({', '.join(map(repr, spec))}): "
+    return f"sharded {named}{list(sharding.shard_shape(shape))} on each of {count} devices"
+
+
+def sharding_of(array: Any) -> str:
+    """How the program's array is spread over devices. Empty if it is on one."""
+    if type(array) is HostCopy:
+        return array.sharded_as
+    if isinstance(array, jax.Array) and not is_tracer(array) and not _bits(array).is_deleted():
+        return _twins_shardings.get(id(array)) or sharding_label(array.sharding, array.shape)
+    return ""
+
+
+def placed_like(old: Any, contents: Any) -> Any:
+    """An array with these contents that can stand where `old` did."""
+    if getattr(old, "weak_type", False) and not contents.ndim:
+        contents = contents.item()
+    return jax.device_put(contents, old.sharding if getattr(old, "committed", False) else None)
+
+
 def _bits(array: Any) -> Any:
     # `jax.random.key_data` would dispatch an operation.
     return array._base_array if is_key(array) else array
@@ -115,7 +145,9 @@ class Workbench:
 
     def adopt(self, array: Any) -> Any:
         """Return a JAX array's twin on this device. The program's NumPy arrays stay as they are."""
-        if isinstance(array, np.ndarray | np.generic | Missing) and type(array) is not HostCopy:
+        if type(array) is Sampled:
+            return replace(array, slice=self.adopt(array.slice))
+        if not (isinstance(array, jax.Array) or is_tracer(array) or type(array) is HostCopy):
             return array
         contents = read(array)
         if isinstance(contents, Missing) or contents.dtype == jax.dtypes.float0:
@@ -126,6 +158,9 @@ class Workbench:
                 return weak
         with with_64_bits():
             twin = jax.device_put(contents, self.device)
+        if label := sharding_of(array):
+            _twins_shardings[id(twin)] = label
+            weakref.finalize(twin, _twins_shardings.pop, id(twin), None)
         if is_key(array):
             return jax.random.wrap_key_data(twin, impl=jax.random.key_impl(array))
         return twin

@@ -1,20 +1,27 @@
 """Looks around from inside the callback of `jax.debug.breakpoint`."""
 
+import functools
+import gc
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jax._src import traceback_util
+from jax._src import core, traceback_util
 from jax._src.debugger import core as debugger_core
 from jax._src.debugger.cli_debugger import CliDebugger as CliDebugger
 from jax._src.debugger.core import DebuggerFrame as DebuggerFrame
 
 from jaxtui.values.arrays import HostCopy
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_stops: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class BreakpointCall:
     """For each frame, whether it held tracers, whose values came with this call."""
     eager_frame: FrameType | None
     """The frame that called `breakpoint`, if that call is still running."""
+    is_one_of_many_lanes: Callable[[], bool] = lambda: False
 
 
 def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -44,8 +52,8 @@ def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_hidden(filename: str) -> bool:
-    """Whether JAX leaves this file out of tracebacks."""
-    return not traceback_util.include_filename(filename)
+    """Whether this file is ours, or one that JAX leaves out of tracebacks."""
+    return filename.startswith(_PACKAGE) or not traceback_util.include_filename(filename)
 
 
 def inspect_breakpoint_call(frames: list[DebuggerFrame]) -> BreakpointCall:
@@ -68,6 +76,26 @@ def inspect_breakpoint_call(frames: list[DebuggerFrame]) -> BreakpointCall:
         frames,
         [child.num_leaves > 0 for child in structure.children()],
         call.f_back if call and is_eager else None,
+        functools.partial(_is_unrolled, stack),
+    )
+
+
+def _is_unrolled(stack: list[FrameType]) -> bool:
+    """Whether vmap made this callback one of many. Of compiled code, it says so on a second stop."""
+    if _jax_frame(stack, "debug_batching_rule") or _jax_frame(
+        stack, "debug_callback_batching_rule"
+    ):
+        return True
+    entry = _jax_frame(stack, "debug_callback_impl")
+    if entry is None or not _jax_frame(stack, "_wrapped_callback"):
+        return False
+    callback = entry.f_locals["callback"]
+    _stops[callback] = _stops.get(callback, 0) + 1
+    # Only the jaxpr knows, and finding it takes a pass over the heap: do that once.
+    return _stops[callback] == 2 and any(
+        sum(equation.params.get("callback") is callback for equation in item.eqns) > 1
+        for item in gc.get_objects()
+        if type(item) is core.Jaxpr
     )
 
 
@@ -92,8 +120,8 @@ def debugger_lock_released() -> Iterator[None]:
     if not lock.locked():
         yield
         return
-    lock.release()
     try:
+        lock.release()
         yield
     finally:
         lock.acquire()

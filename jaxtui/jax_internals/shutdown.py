@@ -32,9 +32,9 @@ def silence_callback_errors() -> None:
 
 def devices_launched_by(frame: FrameType | None) -> int | None:
     """How many devices run the computation that this frame waits for, if it waits for one."""
-    if frame is None or frame.f_code.co_qualname != "ExecuteReplicated.__call__":
+    if frame is None or frame.f_code.co_name not in ("__call__", "launch_and_wait"):
         return None
-    return len(getattr(frame.f_locals["self"], "_local_devices", ())) or None
+    return len(getattr(frame.f_locals.get("self"), "_local_devices", ())) or None
 
 
 def intercept_runtime_errors(inspect: Callable[[str], None]) -> None:

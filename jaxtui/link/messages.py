@@ -48,6 +48,9 @@ class Paused:
     culprit: str | None
     notices: Sequence[str]
     commands: Sequence[CommandInfo]
+    lanes: str
+    """Which lanes met the condition, if there are lanes."""
+    pair: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class FrameView:
     frame: int
     rows: Sequence[Row]
     annotations: Sequence[Annotation]
+    breakpoints: Sequence[int]
     source_id: int
     source_note: str
     source_lines: Sequence[str] | None

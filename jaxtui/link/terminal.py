@@ -47,6 +47,18 @@ class Terminal:
                 termios.tcsetattr(self.descriptor, termios.TCSAFLUSH, self._settings)
 
     @contextlib.contextmanager
+    def opened_without_blocking(self) -> Iterator[int]:
+        """Opened anew, since the flag would also make writes on our descriptor fail."""
+        try:
+            descriptor = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            descriptor = os.open(os.ttyname(self.descriptor), os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
     def as_input(self) -> Iterator[TextIO]:
         if os.isatty(0):
             yield sys.stdin

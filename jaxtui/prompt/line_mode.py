@@ -54,6 +54,11 @@ def _announce(pause: Pause) -> None:
     pause.say(stop.header)
     place = stop.frames[0]
     pause.write(listing(place, place.lineno, place.lineno)[::-1])
+    if stop.lanes and stop.lanes.count > 1:
+        pause.say(f"{stop.lanes.overview} `lane N` and `lane all` show others.")
+    if stop.pair:
+        for name in stop.pair:
+            Console(pause).run(f"stats {name}")
     for notice in stop.notices:
         pause.say(notice)
     if pause.frame is not place:

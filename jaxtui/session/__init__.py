@@ -4,8 +4,8 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxtui.engine.breakpoints import Breakpoints
@@ -16,7 +16,7 @@ from jaxtui.jax_internals.callback import Origin
 from jaxtui.jax_internals.shutdown import wait_for_callbacks
 from jaxtui.link.output import warn
 from jaxtui.session.front_ends import FrontEnds
-from jaxtui.values.stop import Stop
+from jaxtui.values.stop import Planted, Stop
 from jaxtui.values.text import error_text
 
 
@@ -31,23 +31,25 @@ class Hit:
     origin: Origin
     problems: Sequence[str] = ()
     jdb_keywords: dict[str, Any] | None = None
+    plant: Callable[[str], Sequence[Planted]] | None = None
 
 
 class Session:
     def __init__(self, show: Callable[[Pause], Resume] | None = None) -> None:
         self._show = show
         self._front_ends = FrontEnds()
-        self._breakpoints = Breakpoints()
+        self.breakpoints = Breakpoints()
+        self._hints_given: set[str] = set()
         self._turn = threading.Lock()
         self._quitting: Quitting | None = None
 
     @property
     def is_off(self) -> bool:
-        return self._breakpoints.detached or (not self._show and self._front_ends.mode() == "off")
+        return self.breakpoints.detached or (not self._show and self._front_ends.mode() == "off")
 
     def handle(self, hit: Hit) -> None:
         with self._turn:
-            if not self._quitting and not self._breakpoints.detached:
+            if not self._quitting and not self.breakpoints.detached:
                 resume = Resume.CONTINUE
                 with faults_reported():
                     resume = self._stop_if_due(hit)
@@ -61,26 +63,32 @@ class Session:
         """At exit. Computations that the main thread ran ahead of may still stop."""
         try:
             if not self._quitting:
-                wait_for_callbacks()
+                with suppress(KeyboardInterrupt):
+                    wait_for_callbacks()
         finally:
             self._front_ends.close()
 
     def _stop_if_due(self, hit: Hit) -> Resume:
-        point = self._breakpoints.at(hit.filename, hit.lineno, hit.trigger)
+        point = self.breakpoints.at(hit.filename, hit.lineno, hit.trigger)
         stop = point.consider(hit.capture, hit.problems)
         if stop is None:
             return Resume.CONTINUE
-        pause = Pause(stop, point, self._breakpoints)
+        hints = [hint for hint in stop.hints if hint not in self._hints_given]
+        self._hints_given.update(hints)
+        stop = replace(stop, notices=(*stop.notices, *hints))
+        pause = Pause(stop, point, self.breakpoints, hit.plant)
         if self._show:
             return self._show(pause)
         return self._front_ends.show(pause, hit.jdb_keywords)
 
 
 @contextmanager
-def faults_reported() -> Iterator[None]:
+def faults_reported(raising: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     """A fault of ours must not end a run that may have taken days."""
     try:
         yield
+    except raising:
+        raise
     except Exception as error:
         warn(f"could not stop here ({error_text(error)}). The program goes on.")
 

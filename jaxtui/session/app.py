@@ -1,5 +1,6 @@
 """The program's side of the app: starts it, lends it the terminal, and takes the terminal back."""
 
+import builtins
 import contextlib
 import os
 import socket
@@ -8,10 +9,9 @@ import sys
 import threading
 from pathlib import Path
 
-import jaxtui
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.server import Server
-from jaxtui.engine.threads import can_spawn, is_exiting, spawn
+from jaxtui.engine.threads import can_spawn, is_exiting, is_helper, spawn
 from jaxtui.link import messages
 from jaxtui.link.channel import Channel, LinkClosed
 from jaxtui.link.output import HeldOutput, flush_streams
@@ -29,6 +29,7 @@ class App:
     def __init__(self, terminal: Terminal) -> None:
         self._terminal = terminal
         self._output = HeldOutput()
+        self._input = builtins.input
         self._lent = False
         self._lock = threading.RLock()
         self._resumed = threading.Event()
@@ -46,6 +47,7 @@ class App:
                     self._lent = True
                     self._terminal.remember()
                     self._output.hold()
+                    builtins.input = self._input_on_own_terminal
                 resume = self._server.serve(pause, idle=flush_streams)
             except BaseException:
                 self._take_back()
@@ -86,9 +88,7 @@ class App:
             return
         try:
             self._channel.send(messages.Release())
-            # Whatever was typed for a stop that did not come is dropped.
-            while not isinstance(self._channel.receive(_ANSWER_SECONDS), messages.Released):
-                continue
+            self._wait_for_release()
         except (LinkClosed, TimeoutError):
             self._wait(patience=0.5)
             self._terminal.repair()
@@ -96,6 +96,23 @@ class App:
             self._lent = False
             self._server.forget_typed_ahead()
             self._output.release()
+            if builtins.input == self._input_on_own_terminal:
+                builtins.input = self._input
+
+    def _wait_for_release(self) -> None:
+        """Whatever was typed for a stop that did not come is dropped."""
+        message = None
+        while not isinstance(message, messages.Released):
+            # This takes an instant, and output that is replayed before it is lost from view.
+            with contextlib.suppress(KeyboardInterrupt):
+                message = self._channel.receive(_ANSWER_SECONDS)
+
+    def _input_on_own_terminal(self, *prompt: object) -> str:
+        """Stands in for `input`, which would compete with the app for the keys."""
+        if not is_helper():
+            with self._lock:
+                self._take_back()
+        return self._input(*prompt)
 
     def _wait(self, patience: float = _ANSWER_SECONDS) -> int:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -105,7 +122,7 @@ class App:
 
     def _start(self, link: socket.socket) -> "subprocess.Popen[bytes]":
         descriptors = [link.fileno(), *self._output.descriptors()]
-        root = str(Path(jaxtui.__file__).parent.parent)
+        root = str(Path(__file__).parents[2])
         # The app must measure the terminal: these two would fix its size for good.
         environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")}
         return subprocess.Popen(

@@ -11,8 +11,7 @@ from jaxtui.link.terminal import Terminal
 from jaxtui.prompt.jdb import run_as_jdb
 from jaxtui.prompt.line_mode import run_line_mode
 from jaxtui.session.app import App
-
-MODES = ("auto", "tui", "plain", "off")
+from jaxtui.values.modes import MODES
 
 
 class FrontEnds:

@@ -85,9 +85,11 @@ class DebuggerApp(App[None]):
         browser, console = self.main.browser, self.main.console
         match heard.message:
             case messages.Paused() as paused:
-                self._is_paused, self._unanswered = True, 0
+                if not self._is_paused:  # Else it is the same stop, in another lane.
+                    self._is_paused, self._unanswered = True, 0
+                    console.write([[(f"{paused.header} {paused.lanes}".strip(), "dim")]])
+                    browser.point_at(paused)
                 browser.open(paused)
-                console.write([[(paused.header, "dim")]])
                 self._wait_for("")
             case messages.FrameView() | messages.Summarized() | messages.Cells() as answer:
                 browser.receive(answer)

@@ -42,9 +42,19 @@ class Browser:
 
     def open(self, paused: messages.Paused) -> None:
         self.paused, self._frame = paused, paused.frame
-        if paused.culprit:
-            self._cursors[self._function] = (paused.culprit,)
         self.reload()
+
+    def point_at(self, paused: messages.Paused) -> None:
+        if paused.culprit:
+            frame = paused.frames[paused.frame]
+            self._cursors[frame.filename, frame.function] = (paused.culprit,)
+
+    @property
+    def line_under_cursor(self) -> str | None:
+        if self.on_display is None:
+            return None
+        paused, frame = self.on_display
+        return f"{paused.frames[frame].filename}:{self.source.cursor + 1}"
 
     def select_frame(self, frame: int) -> None:
         if self.paused and frame != self._frame:
@@ -66,7 +76,7 @@ class Browser:
     def stop_waiting(self) -> None:
         """The program is slow to answer: show nothing, rather than the values of another frame."""
         if self.paused and self.is_behind:
-            empty = messages.FrameView(self.paused.stop, self._frame, (), (), 0, "reading…", ())
+            empty = messages.FrameView(self.paused.stop, self._frame, (), (), (), 0, "reading…", ())
             self._display(self.paused, empty, "reading…")
 
     def receive(self, message: messages.FrameView | messages.Summarized | messages.Cells) -> None:
@@ -81,7 +91,7 @@ class Browser:
             case messages.Summarized(path=path, summary=summary) if not self.is_behind:
                 self.variables.set_summary(path, summary)
                 self._annotate()
-                if selected and selected.path == path:
+                if selected and selected.path[1:] == path[1:]:
                     self._show_selection()
             case messages.Cells(path=path, window=window) if selected and selected.path == path:
                 self.grid.set_cells(window)
@@ -98,6 +108,7 @@ class Browser:
         if is_new:
             self.frames.show(paused.frames, view.frame)
         self.source.show(view.source_id, paused.frames[view.frame].lineno, view.source_note)
+        self.source.breakpoints = view.breakpoints
         note = view.source_note if view.source_id else ""
         self.source.border_subtitle = Content.styled(note, "$role-notice")
         cursor = self._cursors.get(self._function) or _first_look(view)
@@ -123,18 +134,28 @@ class Browser:
 
     def _show_selection(self, is_new_value: bool = False) -> None:
         row = self.variables.selected
-        self.histogram.show(row)
+        rows = self._with_counterpart(row) if row else []
+        self.histogram.show(rows)
         self.grid.show(row, is_new_value)
-        self._need_summaries([row] if row else [])
+        self._need_summaries(rows)
         label = Content("")
         if row and not row.is_more:
             label = Content.assemble((row.expression, "$role-name"), " ", (row.type, "$role-type"))
         self.histogram.border_subtitle = self.grid.border_subtitle = label
 
+    def _with_counterpart(self, row: Row) -> list[Row]:
+        """A watched value and its gradient are seen together, leaf by leaf."""
+        pair = self.on_display[0].pair if self.on_display else ()
+        if row.path[0] not in pair:
+            return [row]
+        return list(filter(None, (self.variables.row((name, *row.path[1:])) for name in pair)))
+
     def _show_children(self, path: Path, count: int) -> None:
         if not self.is_behind and (row := self.variables.selected):
             self._cursors[self._function] = row.path
-            self._shown[self._function][path] = count
+            pair = self.on_display[0].pair if self.on_display else ()
+            for root in pair if path[0] in pair else path[:1]:
+                self._shown[self._function][root, *path[1:]] = count
             self.reload(values_changed=False)
 
     def _need_summaries(self, rows: Sequence[Row]) -> None:

@@ -1,12 +1,15 @@
 """Textual's terminal driver, taught to hand the terminal back between stops."""
 
 import asyncio
+import codecs
 import contextlib
 import os
+import select
 import signal
 import termios
 from typing import Any
 
+from textual._xterm_parser import XTermParser
 from textual.drivers.linux_driver import LinuxDriver
 
 from jaxtui.link.terminal import Terminal
@@ -52,9 +55,26 @@ class LendableDriver(LinuxDriver):
     def close(self) -> None:
         """`stop_application_mode` has done it."""
 
+    @classmethod
+    def _patch_iflag(cls, attrs: int) -> int:
+        # A thread of the program that was reading a line when it stopped gets the keys first.
+        # Enter must still end that line.
+        return super()._patch_iflag(attrs) | termios.ICRNL
+
     def run_input_thread(self) -> None:
-        with contextlib.suppress(OSError):  # The terminal has hung up, or is the shell's again.
-            super().run_input_thread()
+        """Textual's own loop blocks for good if another reader takes a key that it saw coming."""
+        parser, decode = XTermParser(), codecs.getincrementaldecoder("utf-8")("replace").decode
+        # An error means that the terminal has hung up, or is the shell's again.
+        with contextlib.suppress(OSError), self._terminal.opened_without_blocking() as keys:
+            while not self.exit_event.is_set():
+                text = ""
+                if select.select([keys], [], [], 0.02)[0]:
+                    with contextlib.suppress(BlockingIOError):
+                        if not (data := os.read(keys, 4096)):
+                            return
+                        text = decode(data).replace("\n", "\r")
+                for event in [*(parser.feed(text) if text else ()), *parser.tick()]:
+                    self.process_message(event)
 
     def take(self) -> None:
         if not self._is_held:

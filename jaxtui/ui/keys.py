@@ -28,6 +28,9 @@ KEYS = (
     Key("p", "p", "Print an expression", "type('p ')", "print"),
     Key("u", "u", "Up to the caller's frame", "frame(1)", "up"),
     Key("d", "d", "Down towards the breakpoint", "frame(-1)", "down"),
+    Key("left_square_bracket", "[", "Previous vmap lane", "lane('prev')"),
+    Key("right_square_bracket", "]", "Next vmap lane", "lane('next')"),
+    Key("b", "b", "Breakpoint at the source's cursor", "add_breakpoint"),
     Key("h", "h", "Histogram of the selected array", "show('histogram')", "histogram"),
     Key("g", "g", "Grid of the selected array's values", "show('grid')", "grid"),
     Key("colon,greater_than_sign", ":", "Console", "type('')", "console"),
@@ -51,6 +54,8 @@ KEYS = (
 )
 
 HINTS = tuple(Hint(key.keys.split(",")[0], key.label, key.hint) for key in KEYS if key.hint)
+LANE_HINTS = (*HINTS[:4], Hint("right_square_bracket", "[ ]", "lane"), *HINTS[4:])
+SOURCE_HINTS = (*HINTS[:4], Hint("b", "b", "breakpoint"), *HINTS[4:])
 CONSOLE_HINTS = (
     Hint("enter", "enter", "run"),
     Hint("tab", "tab", "complete"),

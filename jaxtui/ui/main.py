@@ -15,6 +15,8 @@ def main() -> None:
     gc.disable()
     # A key may wait for two frames: one for itself, and one for the program's answer.
     os.environ.setdefault("TEXTUAL_FPS", "240")
+    # With the kitty protocol, Enter would not end a line that the program is reading.
+    os.environ["TEXTUAL_DISABLE_KITTY_KEY"] = "1"
 
     import platformdirs
 

@@ -66,13 +66,12 @@ class DebuggerScreen(Screen[None]):
     def on_mount(self) -> None:
         self._fit()
         self._show_place()
-        self._footer.show_hints(keys.HINTS)
 
     def on_resize(self) -> None:
         self._fit()
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
-        self._footer.show_hints(keys.CONSOLE_HINTS if self._pane == "console" else keys.HINTS)
+        self._show_hints()
 
     def show_status(self, status: str) -> None:
         if status != self._status:
@@ -97,6 +96,16 @@ class DebuggerScreen(Screen[None]):
 
     def action_frame(self, direction: int) -> None:
         self.browser.select_frame(self.browser.frames.neighbour(direction))
+
+    def action_lane(self, which: str) -> None:
+        self.console.run_line(f"lane {which}")
+
+    def action_add_breakpoint(self) -> None:
+        """The first press goes to the source, where the cursor can be seen and moved."""
+        if self._pane != "source":
+            self.action_show("source")
+        elif place := self.browser.line_under_cursor:
+            self.console.run_line(f"b {place}")
 
     def action_toggle_libraries(self) -> None:
         self.browser.frames.toggle_libraries()
@@ -144,12 +153,22 @@ class DebuggerScreen(Screen[None]):
         self._arrangement.fit(self.app.size)
         self.set_class(self._arrangement.is_narrow, "narrow")
 
+    def _show_hints(self) -> None:
+        has_lanes = self.browser.paused is not None and self.browser.paused.lanes
+        by_pane = {"console": keys.CONSOLE_HINTS, "source": keys.SOURCE_HINTS}
+        self._footer.show_hints(
+            by_pane.get(self._pane, keys.LANE_HINTS if has_lanes else keys.HINTS)
+        )
+
     def _show_place(self) -> None:
+        self._show_hints()
         parts: list[Line] = []
         if self.browser.on_display:
             paused, index = self.browser.on_display
             place = paused.frames[0]
-            is_trouble = paused.cause.rpartition(": ")[2].startswith(("nan in ", "inf in "))
+            is_trouble = paused.cause.rpartition(": ")[2].startswith(
+                ("nan in ", "inf in ", "nonfinite in ")
+            )
             parts = [
                 [
                     (f"{os.path.basename(place.filename)}:{place.lineno} ", "name"),

@@ -7,11 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxtui.values.summary import Summary
+
 Array = NDArray[Any]
 
 
 class HostCopy(np.ndarray[Any, Any]):
     """A NumPy array that was a JAX array in the program, and is one again at the prompt."""
+
+    weak_type = False
+    sharded_as = ""
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         result = np.asarray(array)
@@ -36,6 +41,9 @@ class Missing:
     def __repr__(self) -> str:
         return f"<{type_label(self.shape, self.dtype)} {self.reason}>"
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"this value is {vars(self).get('reason')}")
+
     def _refuse(self, *_: object, **__: object) -> Any:
         raise ValueError(f"this value is {self.reason}")
 
@@ -45,6 +53,14 @@ class Missing:
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
     __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sampled(Missing):
+    """An array that was too large to copy: its statistics, and the corner where it starts."""
+
+    slice: Any
+    summary: Summary
 
 
 def type_label(shape: tuple[int, ...], dtype: object) -> str:

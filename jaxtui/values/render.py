@@ -40,7 +40,7 @@ def brief(row: Row, with_range: bool = True) -> list[Span]:
     if spread and with_range and not value:
         value = value_range(spread, 2)
     parts: list[Line] = [[(row.type, "type")], trouble(row.summary)]
-    return joined([*parts, [(value, "dim")] if value else [], _note(row)], " ")
+    return joined([*parts, [(value, "dim")] if value else []], " ")
 
 
 def tree_lines(rows: Sequence[Row], width: int) -> list[Line]:
@@ -56,7 +56,11 @@ def tree_lines(rows: Sequence[Row], width: int) -> list[Line]:
         if row.is_more:
             lines.append(name)
             continue
-        ending = joined([trouble(row.summary), _note(row)], " ")
+        labels: Line = [
+            (row.note.partition(":")[0], "notice"),
+            (row.sharding.partition(" ")[0], "kind"),
+        ]
+        ending = joined([trouble(row.summary), *([label] for label in labels if label[0])], " ")
         room = width - name_width - type_width - 2 - (_widest([ending]) + 1 if ending else 0)
         line = [*fit(name, name_width), *fit([(" ", "plain"), *type_], type_width + 1)]
         for column, column_width in zip(columns, widths, strict=False):
@@ -103,6 +107,8 @@ def stats_lines(row: Row, width: int) -> list[Line]:
     lines += [[("  in ", "dim"), (name, "name")] for name in summary.troubled]
     if summary.unread:
         lines.append([(f"{counted(summary.unread, 'array')} could not be read", "notice")])
+    lines += [[(row.sharding, "kind")]] if row.sharding else []
+    lines += [_note(row)] if row.note else []
     return lines
 
 

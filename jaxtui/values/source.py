@@ -49,7 +49,7 @@ class Source:
 
     def assignments(self, function: str, lineno: int) -> list[Assignment]:
         """For each variable of the function, the last line before `lineno` that assigns it."""
-        body = self._body(function, lineno)
+        body = self.body(function, lineno)
         stores = list(_stores(body, ()))
         loops_here = [
             node
@@ -69,7 +69,8 @@ class Source:
             found.append(Assignment(name, at, on_the_way and not reassigned))
         return found
 
-    def _body(self, function: str, lineno: int) -> list[ast.stmt]:
+    def body(self, function: str, lineno: int) -> list[ast.stmt]:
+        """The statements of the innermost function of this name around a line."""
         if self._tree is None:
             return []
         if function == "<module>":
@@ -120,6 +121,11 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_code(constant)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that this code, or a function in it, names."""
+    return list(dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names))
 
 
 _Blocks = tuple[list[ast.stmt], ...]

@@ -1,12 +1,14 @@
 """A stop: the frames of a paused program, and why it paused."""
 
+import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from jaxtui.values.source import Source
+from jaxtui.values.summary import unravel
 from jaxtui.values.text import printable
 
 AS_TRACED = "as traced"
@@ -51,6 +53,64 @@ class Frame:
         return self.notes.get(name, self.note)
 
 
+@dataclass(frozen=True)
+class Lanes:
+    """The lanes of the `vmap`s around a stop, numbered in index order if they are nested."""
+
+    shape: tuple[int, ...]
+    matching: tuple[int, ...]
+    selected: int | None
+    """None is all of them, stacked."""
+    frames_in: Callable[[int | None], Iterator[Frame]] = field(repr=False)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def position(self) -> str:
+        if self.selected is None:
+            return f"all {self.count:,} lanes"
+        index = f" {list(unravel(self.selected, self.shape))}" if len(self.shape) > 1 else ""
+        return f"lane {self.selected}{index} of {'×'.join(map(str, self.shape))}"
+
+    @property
+    def overview(self) -> str:
+        if len(self.matching) == self.count:
+            return f"All {self.count:,} lanes stop here."
+        listed = ", ".join(map(str, self.matching[:12])) + (", …" if self.matching[12:] else "")
+        return f"{len(self.matching):,} of {self.count:,} lanes met the condition: {listed}."
+
+
+@dataclass(frozen=True)
+class Device:
+    label: str
+    number: int | None = None
+    """Set if it is one of several."""
+
+
+class Refused(Exception):
+    """The program cannot take this value. The message says why."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Variables of the innermost frame that the program will read back."""
+
+    names: tuple[str, ...]
+    assign: Callable[[int | None, Any], None]
+    """Takes the lane and the new value. It may raise Refused."""
+
+
+@dataclass(frozen=True)
+class Planted:
+    """A breakpoint that was added while the program runs."""
+
+    filename: str
+    lineno: int
+    is_running: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Stop:
     frames: tuple[Frame, ...]
@@ -64,6 +124,24 @@ class Stop:
     notices: tuple[str, ...] = ()
     caller_ran_on: bool = False
     """The thread that launched this computation did not wait, so globals may be from later."""
+    hints: tuple[str, ...] = ()
+    """Notices that are worth giving once in a run."""
+    lanes: Lanes | None = None
+    device: Device = Device("")
+    backward: bool = False
+    pair: tuple[str, str] | None = None
+    """Two variables that are best seen side by side."""
+    edit: Edit | None = None
+
+    @property
+    def lane(self) -> int | None:
+        return self.lanes.selected if self.lanes else None
+
+    def in_lane(self, lane: int | None) -> "Stop":
+        assert self.lanes is not None
+        return replace(
+            self, frames=tuple(self.lanes.frames_in(lane)), lanes=replace(self.lanes, selected=lane)
+        )
 
     @property
     def opening_index(self) -> int:
@@ -80,7 +158,9 @@ class Stop:
 
     @property
     def coordinates(self) -> tuple[str, ...]:
-        return () if self.hit is None else (f"hit {self.hit}",)
+        numbers = {"hit": self.hit, "lane": self.lane, "device": self.device.number}
+        found = [f"{word} {number}" for word, number in numbers.items() if number is not None]
+        return ("backward pass", *found) if self.backward else tuple(found)
 
     @property
     def header(self) -> str:

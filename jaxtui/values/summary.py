@@ -55,6 +55,7 @@ class Row:
     text: str = ""
     """The value if it is short; else a length, or the reason that there is no value."""
     note: str = ""
+    sharding: str = ""
     shape: Index | None = None
     """Set if the value is an array that can be read."""
     children: int = 0

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxtui.engine.commands import looking, stack, stopping
+from jaxtui.engine.commands import history, lanes, looking, stack, stopping
 from jaxtui.engine.pause import CommandError, Pause, Resume
 from jaxtui.values.text import fit
 
@@ -46,13 +46,15 @@ COMMANDS = (
     _command("stats", "EXPR", "Range, mean, deviation, NaN and inf", looking.stats),
     _command("hist", "EXPR", "Histogram of an array", looking.hist),
     _command("tree", "[EXPR]", "A module or pytree, or all the variables", looking.tree),
+    _command("history", "[NAME]", "What jaxtui.watch has recorded", history.history),
+    _command("lane", "[N|all]", "Choose a vmap lane, or see them stacked", lanes.lane),
     _command("u up", "[N]", "Go to the caller's frame", stack.up),
     _command("d down", "[N]", "Go back towards the breakpoint", stack.down),
     _command("w where bt", "", "List the frames", stack.where),
     _command("l list", "[LINE]", "Show the source around a line", stack.list_source),
     _command("ll", "", "Show the whole function", stack.list_function),
     _command("c cont continue", "[N]", "Continue; to the Nth stop from here", stopping.resume),
-    _command("b", "", "List the breakpoints hit so far", stopping.list_breakpoints),
+    _command("b break", "[WHERE]", "Add a breakpoint, or list them", stopping.add_or_list),
     _command("condition", "[BP] [EXPR]", "Stop only if EXPR holds, or always", stopping.condition),
     _command("ignore", "[BP] N", "Pass the next N stops", stopping.ignore),
     _command("disable", "[BP…]", "Stop no more at a breakpoint", stopping.disable),

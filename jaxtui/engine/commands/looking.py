@@ -70,14 +70,18 @@ def tree(pause: Pause, argument: str) -> None:
 
 def run_python(pause: Pause, source: str, work: Callable[[], Sequence[Line]]) -> None:
     """Run the user's code, then write what it printed, its result and what to know about it."""
-    caveats = pause.scope.caveats(source)
+    caveats, had_assigned = pause.scope.caveats(source), bool(pause.scope.assigned)
     with diverted(pause.say) as printed:
 
         def work_and_print() -> Sequence[Line]:
             printed.claim_this_thread()
             return work()
 
-        lines = pause.scope.run(work_and_print)
+        try:
+            lines = pause.scope.run(work_and_print)
+        finally:
+            if pause.scope.assigned or had_assigned:
+                pause.forget_tree()
     pause.write(lines)
     for caveat in caveats:
         pause.say(caveat, "notice")

@@ -1,11 +1,12 @@
 """Commands that let the program go on, and that say where it stops next."""
 
 import os
+import re
 
 from jaxtui.engine.breakpoints import Breakpoint
 from jaxtui.engine.commands.arguments import nothing, whole_number
 from jaxtui.engine.pause import CommandError, Pause, Resume
-from jaxtui.engine.triggers import ConditionError, check_syntax
+from jaxtui.engine.triggers import ConditionError, Trigger, check_syntax
 from jaxtui.values.text import counted
 
 
@@ -26,10 +27,31 @@ def quit_program(pause: Pause, argument: str) -> Resume:
     return Resume.QUIT
 
 
-def list_breakpoints(pause: Pause, argument: str) -> None:
-    nothing(argument, "b")
-    for point in pause.breakpoints:
-        _describe(pause, point)
+def add_or_list(pause: Pause, argument: str) -> None:
+    if not argument:
+        for point in pause.breakpoints:
+            _describe(pause, point)
+        return
+    if pause.plant is None:
+        raise CommandError("There is no running program to add a breakpoint to.")
+    if re.match(r"\d+($|[ ,])", argument):
+        argument = f"{pause.frame.filename}:{argument}"
+    try:
+        places = pause.plant(argument)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if not places:
+        pause.say("That names no code so far. It takes effect if such code is imported.", "notice")
+    for place in places:
+        point = pause.breakpoints.at(place.filename, place.lineno, Trigger())
+        point.enabled = True
+        when = (
+            "Its function is running now, so it takes effect from that function's next call."
+            if place.is_running
+            else "It takes effect from the next call, which traces and compiles again."
+        )
+        where = f"{os.path.basename(place.filename)}:{place.lineno}"
+        pause.say(f"Breakpoint {point.number} at {where}. {when}")
 
 
 def condition(pause: Pause, argument: str) -> None:
@@ -46,6 +68,8 @@ def condition(pause: Pause, argument: str) -> None:
     point.condition = expression or True
     point.reported.discard(("failed", expression))
     _describe(pause, point)
+    if point.trigger.on_device:
+        pause.say("The condition in the code still applies: it is tested before this one.", "dim")
 
 
 def ignore(pause: Pause, argument: str) -> None:
@@ -91,6 +115,7 @@ def _describe(pause: Pause, point: Breakpoint) -> None:
     facts = [
         f"{os.path.basename(point.filename)}:{point.lineno}",
         f'"{trigger.name}"' if trigger.name else "",
+        f"on the device when {trigger.on_device}" if trigger.on_device else "",
         f"when {point.when}" if isinstance(point.when, str) else "",
         f"every {trigger.every}" if trigger.every > 1 else "",
         counted(point.hits, "hit"),

@@ -1,9 +1,12 @@
 """The selected variable at a glance: a large histogram over its statistics."""
 
+import itertools
+from collections.abc import Sequence
+
 from jaxtui.ui.lines import LineView, wrap
 from jaxtui.values.render import histogram_lines, stats_lines
 from jaxtui.values.summary import Row
-from jaxtui.values.text import Line
+from jaxtui.values.text import Line, fit
 
 _MIN_CHART_HEIGHT = 3
 
@@ -11,24 +14,36 @@ _MIN_CHART_HEIGHT = 3
 class HistogramPane(LineView):
     def __init__(self) -> None:
         super().__init__(id="histogram")
-        self._row: Row | None = None
+        self._rows: Sequence[Row] = ()
         self._lines: list[Line] = []
 
-    def show(self, row: Row | None) -> None:
-        self._row = row
+    def show(self, rows: Sequence[Row]) -> None:
+        """Several rows stand side by side."""
+        self._rows = [row for row in rows if not row.is_more]
         self.on_resize()
 
     def line_at(self, index: int) -> Line:
-        return [(" ", "plain"), *self._lines[index]]
+        return self._lines[index]
 
     def on_resize(self) -> None:
-        row, width = self._row, max(self.size.width - 2, 2)
-        self._lines = []
-        if row and not row.is_more:
-            is_scalar = row.shape == ()
-            facts: list[Line] = [[(row.text, "number")]] if is_scalar else stats_lines(row, width)
-            self._lines = [part for line in facts for part in wrap(line, width)]
-            if row.summary and row.summary.spread and not is_scalar:
-                height = max(self.size.height - len(self._lines), _MIN_CHART_HEIGHT)
-                self._lines[:0] = histogram_lines(row.summary.spread, width, height)
+        width = max((self.size.width - 1) // max(len(self._rows), 1) - 1, 2)
+        facts = [_facts(row, width) for row in self._rows]
+        has_titles = len(self._rows) > 1
+        room = self.size.height - max(map(len, facts), default=0) - has_titles
+        columns = []
+        for row, lines in zip(self._rows, facts, strict=True):
+            title: list[Line] = [[(row.expression, "name")]] if has_titles else []
+            spread = row.summary.spread if row.summary and row.shape != () else None
+            chart = histogram_lines(spread, width, max(room, _MIN_CHART_HEIGHT)) if spread else []
+            columns.append([*title, *chart, *lines])
+        self._lines = [
+            [span for line in across for span in fit([(" ", "plain"), *line], width + 1)]
+            for across in itertools.zip_longest(*columns, fillvalue=())
+        ]
         self.resize_content(len(self._lines))
+
+
+def _facts(row: Row, width: int) -> list[Line]:
+    is_scalar = row.shape == () and row.text
+    lines: list[Line] = [[(row.text, "number")]] if is_scalar else stats_lines(row, width)
+    return [part for line in lines for part in wrap(line, width)]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from jaxtui.link.messages import Annotation
 from jaxtui.ui.highlight import highlight
-from jaxtui.ui.lines import LineView, width_of
+from jaxtui.ui.lines import CursorView, width_of
 from jaxtui.values.render import brief, trouble
 from jaxtui.values.text import Line, Span, cell_width, fit, joined
 
@@ -14,7 +14,7 @@ from jaxtui.values.text import Line, Span, cell_width, fit, joined
 _HIGHLIGHT_AT_ONCE = 300
 
 
-class SourcePane(LineView):
+class SourcePane(CursorView):
     def __init__(self) -> None:
         super().__init__(id="source")
         self._files: dict[int, list[Line]] = {}
@@ -24,6 +24,7 @@ class SourcePane(LineView):
         self._note = ""
         self._annotations: dict[int, list[Annotation]] = {}
         self._column = 0
+        self.breakpoints: Sequence[int] = ()
 
     def add_file(self, source_id: int, lines: Sequence[str]) -> None:
         self._files[source_id] = [[(line, "plain")] for line in lines]
@@ -40,7 +41,8 @@ class SourcePane(LineView):
                 threading.Thread(target=self._lex, args=(source_id, lines), daemon=True).start()
         self.resize_content(len(self._lines) or 1, self._widths.get(source_id, 0) + self._gutter)
         if moved:
-            self.on_resize()
+            self.cursor = lineno - 1
+            self._centre()
 
     def annotate(self, annotations: Sequence[Annotation]) -> None:
         self._annotations = {}
@@ -51,10 +53,15 @@ class SourcePane(LineView):
         self.refresh()
 
     def on_resize(self) -> None:
+        self._centre()
+
+    def _centre(self) -> None:
         # The lines that have run matter more than those to come.
-        self.jump_to(0, self._place[1] - 1 - self.room.height * 2 // 3)
+        self.jump_to(0, self.cursor - self.room.height * 2 // 3)
 
     def background_at(self, index: int) -> str | None:
+        if self.has_focus and index == self.cursor:
+            return "cursor"
         return "marked" if self._lines and index + 1 == self._place[1] else None
 
     def line_at(self, index: int) -> Line:
@@ -62,7 +69,7 @@ class SourcePane(LineView):
             return [(f" {self._note}", "dim")]
         is_current = index + 1 == self._place[1]
         gutter: Line = [
-            ("▶" if is_current else " ", "notice"),
+            ("▶" if is_current else "●" if index + 1 in self.breakpoints else " ", "notice"),
             (f"{index + 1:>{self._gutter - 3}}  ", "notice" if is_current else "dim"),
         ]
         return [*gutter, *self._with_values(self._lines[index], index + 1)]

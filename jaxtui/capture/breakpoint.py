@@ -1,0 +1,97 @@
+"""`jaxtui.breakpoint`: our own capture, tested on the device, one stop for a whole batch."""
+
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from jaxtui.capture.budget import copy_limit
+from jaxtui.capture.on_device import Test, check_condition, compile_test
+from jaxtui.capture.stop_probe import StopProbe
+from jaxtui.capture.templates import Slots, Template, as_typed, filler
+from jaxtui.capture.token import Token
+from jaxtui.capture.traced_stack import TracedStack
+from jaxtui.engine.threads import is_helper
+from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
+from jaxtui.jax_internals.probe import bind_probe
+from jaxtui.session import current_session, faults_reported
+from jaxtui.values.stop import Stop
+
+
+def break_at(
+    frame: FrameType,
+    keywords: dict[str, Any],
+    strict: bool,
+    shown: dict[str, Any] | None = None,
+    base: Stop | None = None,
+) -> Any:
+    """Put a breakpoint in this frame, and return its token.
+
+    A bad keyword raises if `strict`. Else it is reported at a stop, as the drop-in call does.
+    `shown` holds values for the stop to list besides the frame's own.
+    """
+    keywords = dict(keywords)
+    token, ordered = keywords.pop("token", None), bool(keywords.pop("ordered", False))
+    num_frames, filter_frames = (
+        keywords.pop("num_frames", None),
+        keywords.pop("filter_frames", True),
+    )
+    if num_frames is not None and not (isinstance(num_frames, int) and num_frames > 0):
+        raise ValueError(f"num_frames= must be an integer from 1 up, not {num_frames!r}.")
+    jdb_keywords = take_jdb_keywords(keywords)
+    trigger, problems = read_keywords(keywords)
+    if strict and problems:
+        raise ValueError(problems[0])
+    when = trigger.when
+    try:
+        check_condition(when)
+    except (TypeError, ValueError) as error:
+        if strict:
+            raise
+        problems, when = [*problems, str(error)], False
+    limit = copy_limit()
+    if is_helper() or current_session().is_off or (when is False and not problems):
+        return token
+
+    with faults_reported(raising=ValueError if strict else ()):
+        slots = Slots()
+        returned = None if token is None else Token(token, frame.f_locals, slots)
+        stack = TracedStack(frame, slots, filter_frames, num_frames, shown)
+        templates = stack.while_tracing()
+        try:
+            test = _test(when, stack, templates, slots)
+        except ValueError:
+            if strict:
+                raise
+            test = Test(True, on_host=when)  # It fails there too, and the stop says why.
+        if problems and test.condition is False:
+            test = Test(True, on_host=False)
+        if test.condition is False:
+            return token
+        probe = StopProbe(
+            stack,
+            replace(templates[0].frame, locals={}),
+            replace(trigger, when=test.on_host, on_device=test.describe()),
+            limit,
+            ordered,
+            returned,
+            dict.fromkeys(returned.names, returned.template) if returned else {},
+            base,
+            problems,
+            jdb_keywords,
+        )
+        results = bind_probe(probe, test.condition, slots.arrays)
+        if returned and any(
+            new is not old for new, old in zip(results, slots.arrays, strict=False)
+        ):
+            return returned.rebuilt(results)
+    return token
+
+
+def _test(when: Any, stack: TracedStack, templates: list[Template], slots: Slots) -> Test:
+    if not isinstance(when, str):
+        return compile_test(when, None, stack.is_staged)
+    opening = next((i for i, template in enumerate(templates) if template.frame.variables), 0)
+    # The expression gets copies, so that calling a module in it cannot change the program.
+    mapper = filler(lambda slot: as_typed(slot, slots.arrays[slot.position]))
+    frame = templates[opening].filled(mapper) if opening < stack.safe_count else None
+    return compile_test(when, frame, stack.is_staged)

@@ -1,0 +1,130 @@
+"""Statistics that are reduced on the device, so that only a few numbers go to the host."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.values.arrays import Array
+from jaxtui.values.stats import BINS
+from jaxtui.values.summary import Spread, Summary, unravel
+
+# XLA reserves a branch's temporaries on every call, taken or not, so they must stay small.
+_CHUNK = 1 << 20
+
+
+def moments(array: Any, counted: Any = True) -> tuple[Any, Any]:
+    """Return (counts, measures) of the elements that `counted` selects. `merge` reads them."""
+    values = _real(array).ravel()
+    counted = jnp.broadcast_to(counted, array.shape).ravel()
+    is_nan = jnp.isnan(array).ravel() & counted
+    is_inf = jnp.isinf(array).ravel() & counted & ~is_nan
+    finite = counted & ~is_nan & ~is_inf
+    counts = [
+        mask.sum(dtype=jnp.int32) for mask in (finite, is_nan, is_inf, finite & (values == 0))
+    ]
+    low = jnp.where(finite, values, jnp.inf).min(initial=jnp.inf)
+    high = jnp.where(finite, values, -jnp.inf).max(initial=-jnp.inf)
+    # A power of two scales exactly, and keeps sums and squares from overflowing.
+    _, exponent = jnp.frexp(jnp.where(counts[0] > 0, jnp.maximum(-low, high), 1))
+    exponent = exponent.clip(-100, 100).astype(jnp.int32)
+    scaled = jnp.where(finite, values, 0) * jnp.ldexp(jnp.ones((), values.dtype), -exponent)
+    size = jnp.maximum(counts[0], 1).astype(values.dtype)
+    mean = scaled.sum() / size
+    variance = (jnp.where(finite, scaled - mean, 0) ** 2).sum() / size
+    return jnp.stack([*counts, exponent]), jnp.stack([low, high, mean, jnp.sqrt(variance)])
+
+
+def merge(parts: Sequence[tuple[Array, Array]]) -> Summary:
+    """Combine the moments of chunks, lanes or the leaves of a pytree."""
+    counts = np.concatenate([np.reshape(c, (-1, 5)) for c, _ in parts]).astype(np.int64)
+    measures = np.concatenate([np.reshape(m, (-1, 4)) for _, m in parts]).astype(np.float64)
+    finite, nan, inf, zeros = map(int, counts[:, :4].sum(axis=0))
+    spread = None
+    if finite:
+        weights = counts[:, 0] / finite
+        top = int(counts[counts[:, 0] > 0, 4].max())
+        means, deviations = np.ldexp(measures[:, 2:], counts[:, 4:] - top).T
+        mean = float(weights @ means)
+        deviation = math.sqrt(weights @ (deviations**2 + (means - mean) ** 2))
+        low, high = float(measures[:, 0].min()), float(measures[:, 1].max())
+        spread = Spread(low, high, math.ldexp(mean, top), math.ldexp(deviation, top), zeros, ())
+    return Summary(len(parts), finite + nan + inf, nan=nan, inf=inf, spread=spread)
+
+
+def describe(array: Any) -> list[Any]:
+    """All that `read_description` needs, computed chunk by chunk."""
+    table = array.reshape(-1, _row_length(array.shape))
+    height = _chunk_height(table.shape)
+
+    def chunk_at(start: Any) -> tuple[Any, Any]:
+        # The last chunk overlaps the one before it.
+        first = jnp.minimum(start, len(table) - height)
+        is_new = (first + jnp.arange(height, dtype=start.dtype) >= start)[:, None]
+        return jax.lax.dynamic_slice_in_dim(table, first, height), is_new
+
+    def measure(start: Any) -> tuple[Any, ...]:
+        chunk, is_new = chunk_at(start)
+        is_nan = jnp.isnan(chunk) & is_new
+        firsts = jnp.stack([is_nan.argmax(), (jnp.isinf(chunk) & is_new & ~is_nan).argmax()])
+        return *moments(chunk, is_new), firsts
+
+    starts = jnp.arange(0, len(table), height, dtype=jnp.int32)
+    counts, measures, firsts = jax.lax.map(measure, starts)
+    low, high = measures[:, 0].min() / 2, measures[:, 1].max() / 2
+
+    def count_bins(start: Any) -> Any:
+        chunk, is_new = chunk_at(start)
+        position = (_real(chunk) / 2 - low) / jnp.where(high > low, high - low, 1)
+        slots = jnp.minimum(position * BINS, BINS - 1).astype(jnp.int32)
+        slots = jnp.where(jnp.isfinite(chunk) & is_new, slots, BINS)
+        return jnp.zeros(BINS + 1, jnp.int32).at[slots.ravel()].add(1)[:BINS]
+
+    return [counts, measures, firsts, jax.lax.map(count_bins, starts)]
+
+
+def read_description(parts: Sequence[Array], shape: tuple[int, ...], dtype: Any) -> Summary:
+    counts, measures, firsts, bins = parts
+    summary = merge([(counts, measures)])
+    width = _row_length(shape)
+    rows = math.prod(shape) // width
+    height = _chunk_height((rows, width))
+
+    def first(column: int) -> tuple[int, ...] | None:
+        chunks = np.flatnonzero(counts[:, 1 + column])
+        if not chunks.size:
+            return None
+        top = min(int(chunks[0]) * height, rows - height)
+        return unravel(top * width + int(firsts[chunks[0], column]), shape)
+
+    spread = summary.spread
+    if spread:
+        totals = tuple(bins.sum(axis=0, dtype=np.int64).tolist())
+        spread = Spread(
+            spread.low, spread.high, spread.mean, spread.deviation, spread.zeros,
+            totals[:1] if spread.low == spread.high else totals,
+            jnp.issubdtype(dtype, jnp.complexfloating),
+        )  # fmt: skip
+    return Summary(1, summary.elements, 0, summary.nan, summary.inf, 0, first(0), first(1), spread)
+
+
+def _real(array: Any) -> Any:
+    array = jnp.abs(array) if jnp.iscomplexobj(array) else array
+    return array if array.dtype.itemsize == 8 and array.dtype.kind == "f" else array.astype("f4")
+
+
+def _row_length(shape: tuple[int, ...]) -> int:
+    """Whole trailing axes, so that an index into the rows fits 32 bits whatever the size."""
+    length = 1
+    for axis in reversed(shape):
+        if length * axis > _CHUNK:
+            break
+        length *= axis
+    return length
+
+
+def _chunk_height(table_shape: tuple[int, ...]) -> int:
+    return min(table_shape[0], _CHUNK // table_shape[1])

@@ -1,0 +1,74 @@
+"""Where a breakpoint is to go, as the user wrote it: `FILE:LINE` or `FUNCTION`, then `if …`."""
+
+import ast
+import os
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from jaxtui.values.source import is_library
+
+FORMS = "Write FILE:LINE or FUNCTION, and then perhaps `if CONDITION`."
+# A bare name such as `step` is not looked for in what every program runs all the time.
+_FOUNDATIONS = ("jax", "jaxlib", "numpy")
+
+
+@dataclass(eq=False)
+class Spec:
+    text: str
+    file: str | None
+    lineno: int | None
+    function: str | None
+    condition: str | None
+    found_in: tuple[str, ...] = ()
+    reached: bool = False
+
+    @staticmethod
+    def parse(text: str) -> "Spec":
+        text = text.strip()
+        match = re.fullmatch(r"(?:(.+?):)??(\d+|[^\W\d][\w.]*)(?:(?:\s+if\s+|\s*,\s*)(.+))?", text)
+        if not match or (match[2].isdecimal() and not match[1]):
+            raise ValueError(f"`{text}` is not a breakpoint. {FORMS}")
+        file, target, condition = match.groups()
+        if target.endswith(".py") and not file:
+            raise ValueError(f"`{text}` names a file, but no line in it. {FORMS}")
+        try:
+            ast.parse(condition or "True", mode="eval")
+        except SyntaxError as error:
+            raise ValueError(f"The condition `{condition}` is not Python ({error.msg}).") from None
+        if file:
+            file = os.path.expanduser(file)
+            file = os.path.realpath(file) if os.path.isfile(file) else file
+        if target.isdecimal():
+            return Spec(text, file, int(target), None, condition)
+        return Spec(text, file, None, target, condition)
+
+    @property
+    def is_bare(self) -> bool:
+        return self.file is None and "." not in (self.function or "")
+
+    def may_be_in(self, filename: str, module: str) -> bool:
+        """A quick test, before the file is read."""
+        if module.partition(".")[0] == "jaxtui":
+            return False
+        if self.file is None:
+            is_pythons = is_library(filename) and "-packages" not in filename
+            return not (self.is_bare and (is_pythons or module.partition(".")[0] in _FOUNDATIONS))
+        if os.path.isabs(self.file):
+            return os.path.realpath(filename) == self.file
+        wanted = PurePath(self.file).parts
+        return PurePath(filename).parts[-len(wanted) :] == wanted
+
+    def names_function(self, module: str, scopes: list[str]) -> bool:
+        """`nnx.Linear.__call__` names Linear.__call__ in flax.nnx.nn.linear, as it is imported."""
+        wanted = (self.function or "").split(".")
+        for length in range(min(len(wanted), len(scopes)), 0, -1):
+            if wanted[-length:] == scopes[-length:]:
+                packages = iter(module.split("."))
+                prefix = wanted[:-length]
+                return not prefix or (length == len(scopes) and all(p in packages for p in prefix))
+        return False
+
+    @property
+    def is_in_own_code(self) -> bool:
+        return not all(map(is_library, self.found_in))

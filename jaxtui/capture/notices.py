@@ -1,0 +1,60 @@
+"""What a stop says about where it is, and about traps that the user may be in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxtui.jax_internals import collectives
+from jaxtui.jax_internals.host_call import Placement
+from jaxtui.jax_internals.lanes import Batch
+from jaxtui.values.stop import Device
+
+ONE_STOP_PER_LANE = (
+    "JAX's breakpoint stops once per vmap lane. Under `jaxtui run script.py` a batch is one stop."
+)
+
+
+def device_at(placement: Placement, position: int) -> Device:
+    if placement.count > 1 and not placement.per_device:
+        return Device(f"{placement.count} {placement.platform} devices")
+    if placement.devices is None and placement.per_device:
+        return Device(f"{placement.platform} device {position}", position)
+    return _named((placement.devices or jax.local_devices())[position])
+
+
+def device_holding(arrays: Sequence[Any]) -> Device:
+    devices = {device for x in arrays if isinstance(x, jax.Array) for device in x.devices()}
+    if len(devices) > 1:
+        return Device(f"{len(devices)} {devices.pop().platform} devices")
+    return _named(devices.pop()) if devices else Device("")
+
+
+def about_control_flow(batch: Batch) -> tuple[str, ...]:
+    if not batch.runs_every_lane:
+        return ()
+    unaffected = "take the other branch" if "cond" in batch.runs_every_lane else "have finished"
+    return (
+        f"This is inside a {batch.runs_every_lane} whose predicate is batched, so JAX runs every"
+        f" lane here, also those that {unaffected}. Pass the condition as when= to stop on the"
+        " right lanes only.",
+    )
+
+
+def about_long_pauses(platform: str, devices: int) -> tuple[str, ...]:
+    if platform != "cpu" or devices < 2 or collectives.may_wait_for_long():
+        return ()
+    fix = (
+        "`jaxtui run` lifts that limit"
+        if collectives.has_flags()
+        else "jax 0.8 can lift that limit"
+    )
+    return (
+        "If another CPU device is waiting for this one in a collective, XLA ends the process after"
+        f" a minute or less; {fix}.",
+    )
+
+
+def _named(device: Any) -> Device:
+    is_one_of_several = jax.device_count(device.platform) > 1
+    return Device(f"{device.platform}:{device.id}", device.id if is_one_of_several else None)

@@ -1,0 +1,113 @@
+"""Calls Python from compiled code, with NumPy arguments and no `device_put` on the way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import callback, core, debugging, sharding_impls
+from jax._src import mesh as mesh_lib
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir.dialects import hlo
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a computation runs, as far as its lowering knows."""
+
+    platform: str
+    count: int
+    devices: Sequence[Any] | None
+    per_device: bool
+    """Each device runs the code on values of its own, as under `shard_map` and `pmap`."""
+    automatic_axes: tuple[Any, ...] = ()
+    """Mesh axes that a `shard_map` has left to the compiler."""
+
+
+def placement_of(context: Any) -> Placement:
+    axes, platform = context.module_context.axis_context, context.module_context.platforms[0]
+    if isinstance(axes, sharding_impls.ShardingContext):
+        return Placement(platform, axes.num_devices, axes.device_assignment, False)
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        mesh = axes.mesh if isinstance(axes.mesh, mesh_lib.Mesh) else mesh_lib.get_concrete_mesh()
+        is_known = mesh is not None and not mesh.empty and mesh.size == axes.mesh.size
+        automatic = tuple(name for name in axes.mesh.axis_names if name not in axes.manual_axes)
+        devices = list(mesh.devices.flat) if is_known else None
+        return Placement(platform, axes.mesh.size, devices, True, automatic)
+    return Placement(platform, axes.axis_env.nreps, None, True)  # pmap, before it used shard_map.
+
+
+def effect_of(ordered: bool) -> Any:
+    """JAX's debug effects are allowed under every transform, and are never optimised away."""
+    return debugging.ordered_debug_effect if ordered else debugging.debug_effect
+
+
+def call_host(
+    function: Callable[..., Sequence[Any]],
+    arguments: Sequence[Any],
+    results_like: Sequence[Any],
+    placement: Placement,
+    ordered: bool,
+) -> list[Any]:
+    """Call `function(position of the device, *arguments)`. Use it in lowering rules only."""
+
+    def call(*arguments: Any) -> list[Any]:
+        position = _position_p.bind() if placement.per_device else np.uint32(0)
+        results = tuple(core.typeof(result) for result in results_like)
+        return list(
+            _host_p.bind(position, *arguments, function=function, results=results, ordered=ordered)
+        )
+
+    if not placement.automatic_axes:
+        return call(*arguments)
+
+    # A callback needs all axes or none to be manual. Of the devices that then hold the same
+    # values, one calls.
+    def on_the_first(*arguments: Any) -> list[Any]:
+        is_first = jax.lax.axis_index(placement.automatic_axes) == 0
+        return list(jax.lax.cond(is_first, lambda: call(*arguments), list))
+
+    whole = jax.sharding.PartitionSpec()
+    names = frozenset(placement.automatic_axes)
+    inner = jax.shard_map(
+        on_the_first, in_specs=whole, out_specs=[], axis_names=names, check_vma=False
+    )
+    return list(inner(*arguments))
+
+
+def _lower_host_call(
+    context: Any, *arguments: Any, function: Any, results: object, ordered: bool
+) -> Any:
+    effect = effect_of(ordered)
+    axes = context.module_context.axis_context
+    outputs, token, _ = callback.emit_python_callback(
+        context,
+        function,
+        context.tokens_in.get(effect) if ordered else None,
+        list(arguments),
+        context.avals_in,
+        context.avals_out,
+        has_side_effect=True,
+        sharding=callback._callback_op_sharding(axes, None, context.avals_out),
+    )
+    if ordered:
+        context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
+    return outputs
+
+
+def _lower_position(context: Any) -> Any:
+    is_spmd = isinstance(context.module_context.axis_context, sharding_impls.SPMDAxisContext)
+    return [hlo.partition_id() if is_spmd else hlo.replica_id()]
+
+
+_host_p = core.Primitive("jaxtui_host_call")
+_host_p.multiple_results = True
+_host_p.def_effectful_abstract_eval(
+    lambda *_, function, results, ordered: (list(results), {effect_of(ordered)})
+)
+mlir.register_lowering(_host_p, _lower_host_call, cacheable=False)
+
+_position_p = core.Primitive("jaxtui_device_position")
+_position_p.def_abstract_eval(lambda: core.ShapedArray((), np.dtype(np.uint32)))
+mlir.register_lowering(_position_p, _lower_position)

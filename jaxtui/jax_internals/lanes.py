@@ -1,0 +1,77 @@
+"""Keeps `vmap`'s axes on a primitive's operands, where JAX's own callbacks unroll them."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax._src.interpreters import batching
+
+from jaxtui.jax_internals.callback import stack_from
+
+_asking = threading.local()
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The leading axes that `vmap` has given to the operands, outermost first."""
+
+    sizes: tuple[int, ...]
+    mapped: tuple[tuple[bool, ...], ...]
+    """For each operand, which of those axes it has."""
+    runs_every_lane: str = ""
+    """The control flow around us whose predicate is batched, if there is any."""
+
+    @staticmethod
+    def of(operands: Sequence[Any]) -> "Batch":
+        return Batch((), ((),) * len(operands))
+
+    def extended(
+        self, axis: Any, operands: Sequence[Any], dims: Sequence[int | None]
+    ) -> tuple["Batch", list[Any]]:
+        """Add one `vmap`, and move its axis to the front of the operands."""
+        construct = self.runs_every_lane or _batched_control_flow(axis)
+        if all(dim is None for dim in dims):
+            return Batch(self.sizes, self.mapped, construct), list(operands)
+        pairs = list(zip(operands, dims, strict=True))
+        moved = [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in pairs]
+        mapped = tuple((d is not None, *old) for d, old in zip(dims, self.mapped, strict=True))
+        return Batch((axis.size, *self.sizes), mapped, construct), moved
+
+    def per_lane(self, function: Callable[..., None]) -> Callable[..., None]:
+        """Make a function of one lane's operands take them as they are here."""
+        for level in reversed(range(len(self.sizes))):
+            axes = tuple(0 if mapped[level] else None for mapped in self.mapped)
+            function = jax.vmap(function, in_axes=axes)
+        return function
+
+
+def _batched_control_flow(axis: Any) -> str:
+    """A batching rule is not told that it runs for a `cond` or a `while`, so look at its callers."""
+    for frame in stack_from(sys._getframe()):
+        rule = frame.f_code.co_name
+        if rule not in ("_cond_batching_rule", "_while_loop_batching_rule"):
+            continue
+        known = frame.f_locals
+        if known.get("axis_data") != axis:
+            continue
+        if known.get("index_dim") is not None:
+            return "lax.cond"
+        if "carry_bat" in known and _has_batched_predicate(known):
+            return "lax.while_loop"
+    return ""
+
+
+def _has_batched_predicate(known: dict[str, Any]) -> bool:
+    if "pred_bat" in known:
+        return bool(known["pred_bat"])
+    if getattr(_asking, "is_active", False):  # The breakpoint is in the predicate itself.
+        return False
+    _asking.is_active = True
+    try:
+        batched = known["cconst_bat"] + known["carry_bat"]
+        return any(batching.batch_jaxpr(known["cond_jaxpr"], known["axis_data"], batched, False)[1])
+    finally:
+        _asking.is_active = False

@@ -1,0 +1,61 @@
+"""Makes the thread that launches a computation with a breakpoint wait for it.
+
+JAX lets that thread run ahead, and its frames would then be those of a later step. Computations
+without a breakpoint of ours are launched as ever.
+"""
+
+import contextlib
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+import jax
+from jax._src import dispatch
+from jax._src.interpreters import pxla
+
+
+class Launches:
+    """The calls of one executable that are under way."""
+
+    def __init__(self) -> None:
+        self._waiting: list[FrameType] = []
+
+    @staticmethod
+    def of_module(module: Any) -> "Launches":
+        _wait_after_launches()
+        if (launches := _find(module.keepalives)) is None:
+            module.add_keepalive(launches := Launches())
+        return launches
+
+    def caller(self) -> FrameType | None:
+        """The frame that waits. If several threads do, we cannot tell whose call this is."""
+        waiting = list(self._waiting)
+        return waiting[0] if len(waiting) == 1 else None
+
+
+def _find(keepalives: Any) -> Launches | None:
+    return next((item for item in keepalives or () if isinstance(item, Launches)), None)
+
+
+@functools.cache
+def _wait_after_launches() -> None:
+    launch = pxla.ExecuteReplicated.__call__
+
+    def launch_and_wait(self: Any, *arguments: Any) -> Any:
+        launches = _find(self.keepalive)
+        if launches is None:
+            return launch(self, *arguments)
+        launches._waiting.append(sys._getframe())
+        try:
+            results = launch(self, *arguments)
+            for device in self._local_devices:
+                token = dispatch.runtime_tokens.output_runtime_tokens.get(device)
+                # The program meets the error where it would have: when it reads the results.
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
+                    _ = token and token.block_until_ready()
+            return results
+        finally:
+            launches._waiting.remove(sys._getframe())
+
+    pxla.ExecuteReplicated.__call__ = launch_and_wait  # type: ignore[method-assign]

@@ -1,0 +1,109 @@
+"""A primitive that shows values to the host and leaves results and gradients as they were.
+
+Its operands are a condition and arrays. It returns the first few of the arrays.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from jax._src import config, core, dispatch
+from jax._src.interpreters import ad, batching, mlir
+
+from jaxtui.jax_internals.host_call import Placement, effect_of, placement_of
+from jaxtui.jax_internals.lanes import Batch
+from jaxtui.jax_internals.launches import Launches
+
+
+class Probe(Protocol):
+    @property
+    def returns(self) -> int: ...
+
+    @property
+    def ordered(self) -> bool: ...
+
+    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Act now, on concrete arrays."""
+
+    def stage(
+        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: "Lowering"
+    ) -> Sequence[Any]:
+        """Do the same in JAX operations, which are compiled into the program."""
+
+    def without(self, positions: frozenset[int]) -> "Probe | None":
+        """The same probe, for when these arrays turn out to have no value."""
+
+
+class Lowering:
+    def __init__(self, context: Any) -> None:
+        self._module = context.module_context
+        self.placement: Placement = placement_of(context)
+        self.name: str = self._module.module.operation.attributes["sym_name"].value
+
+    def launches(self) -> Launches:
+        return Launches.of_module(self._module)
+
+
+def bind_probe(probe: Probe, condition: Any, arrays: Sequence[Any]) -> list[Any]:
+    operands = [np.bool_(condition) if isinstance(condition, bool) else condition, *arrays]
+    return list(_probe_p.bind(*operands, probe=probe, batch=Batch.of(operands)))
+
+
+def _run(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> list[Any]:
+    with core.eval_context():
+        return list(probe.run(batch, condition, arrays))
+
+
+def _abstract(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> Any:
+    return list(arrays[: probe.returns]), {effect_of(probe.ordered)}
+
+
+def _lower(context: Any, *operands: Any, probe: Probe, batch: Batch) -> Any:
+    where = Lowering(context)
+
+    def staged(condition: Any, *arrays: Any) -> list[Any]:
+        return list(probe.stage(batch, condition, arrays, where))
+
+    # The program's types were checked when it was traced. Ours mix values that vary across
+    # devices with values that do not.
+    plain = [_without_varying_axes(aval) for aval in context.avals_in]
+    with config._check_vma(False):
+        return mlir.lower_fun(staged)(context.replace(avals_in=plain), *operands)
+
+
+def _without_varying_axes(aval: Any) -> Any:
+    return core.ShapedArray(aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding)
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, probe: Probe, batch: Batch) -> Any:
+    batch, operands = batch.extended(axis, operands, dims)
+    results = _probe_p.bind(*operands, probe=probe, batch=batch)
+    return results, [None if dim is None else 0 for dim in dims[1 : 1 + probe.returns]]
+
+
+def _jvp(primals: Any, tangents: Any, *, probe: Probe, batch: Batch) -> Any:
+    results = _probe_p.bind(*primals, probe=probe, batch=batch)
+    return results, list(tangents[1 : 1 + probe.returns])
+
+
+def _transpose(cotangents: Any, condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> Any:
+    """Reached from a `custom_jvp` rule under reverse mode, where tangents never get a value."""
+    absent = frozenset(i for i, array in enumerate(arrays) if ad.is_undefined_primal(array))
+    known = [np.False_ if i in absent else array for i, array in enumerate(arrays)]
+    mapped = [(False,) * len(m) if i - 1 in absent else m for i, m in enumerate(batch.mapped)]
+    if not ad.is_undefined_primal(condition) and (rest := probe.without(absent)):
+        batch = Batch(batch.sizes, tuple(mapped), batch.runs_every_lane)
+        _probe_p.bind(condition, *known, probe=rest, batch=batch)
+    passed = [ct if i in absent else None for i, ct in enumerate(cotangents)]
+    return [None, *passed, *[None] * (len(arrays) - len(passed))]
+
+
+_probe_p = core.Primitive("jaxtui_probe")
+_probe_p.multiple_results = True
+_probe_p.def_impl(_run)
+_probe_p.def_effectful_abstract_eval(_abstract)
+mlir.register_lowering(_probe_p, _lower, cacheable=False)
+batching.fancy_primitive_batchers[_probe_p] = _batch
+ad.primitive_jvps[_probe_p] = _jvp
+ad.primitive_transposes[_probe_p] = _transpose
+dispatch.prim_requires_devices_during_lowering.add(_probe_p)

@@ -1,0 +1,122 @@
+"""Reads from the stack which transforms are tracing, and which tracers may be used here."""
+
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import jax
+from jax._src import core
+from jax._src.interpreters import partial_eval
+
+from jaxtui.jax_internals.arrays import is_key
+from jaxtui.jax_internals.callback import stack_from
+
+_SEALED = (
+    "custom_derivatives", "custom_batching", "custom_transpose", "shard_map", "pmap", "pxla",
+    "checkify", "pallas", "hijax", "callback", "solves",
+)  # fmt: skip
+_CLOSABLE = ("control_flow", "pjit", "ad_checkpoint")
+
+
+class Boundary(enum.Enum):
+    """What lies between a function and its caller."""
+
+    NONE = enum.auto()
+    """A plain call, `vmap` or `grad`: the function is traced anew each time."""
+    CACHED = enum.auto()
+    """`jit`, `cond`, `scan` and the like. They may close over tracers, but JAX keeps the trace."""
+    SEALED = enum.auto()
+    """`custom_vjp`, `shard_map` and the like. Closing over a tracer may raise."""
+
+
+def is_jax_frame(frame: FrameType) -> bool:
+    return _module(frame).startswith("jax.")
+
+
+def boundary_in(frames: Sequence[FrameType]) -> Boundary:
+    """Classify the run of frames between two of the user's."""
+    parts = {part for frame in frames if is_jax_frame(frame) for part in _module(frame).split(".")}
+    if not parts.isdisjoint(_SEALED):
+        return Boundary.SEALED
+    if not stages(frames):
+        return Boundary.NONE
+    return Boundary.SEALED if parts.isdisjoint(_CLOSABLE) else Boundary.CACHED
+
+
+def stages(frames: Iterable[FrameType]) -> bool:
+    """Whether what these frames call is recorded, to be run later."""
+    return any(_staging_trace(frame) for frame in frames)
+
+
+class Reach:
+    """The tracers that a primitive bound here can take."""
+
+    def __init__(self, boundary: Sequence[FrameType]) -> None:
+        """`boundary` is the first run of JAX's frames that must not be crossed, if any."""
+        self._current = list(_current_traces())
+        # The frame that starts a recording holds the trace of what is inside.
+        starts = [frame.f_back for frame in boundary if _staging_trace(frame)] or boundary
+        beyond = stack_from(starts[0] if starts else None)
+        self._beyond = {id(trace) for frame in beyond for trace in _traces_in(frame)}
+
+    def is_near(self, tracer: Any) -> bool:
+        """It belongs to a transform that is being applied to this very code."""
+        return any(tracer._trace is trace for trace in self._current)
+
+    def is_beyond(self, tracer: Any) -> bool:
+        return id(tracer._trace) in self._beyond
+
+    def is_closed_over(self, tracer: Any) -> bool:
+        """The traced code has already used it, so that one more use changes nothing."""
+        recording = getattr(self._current[-1], "frame", None)
+        return id(tracer) in getattr(recording, "constid_to_tracer", ())
+
+
+def has_ended(tracer: Any) -> bool:
+    return not tracer._trace.is_valid()
+
+
+def is_tangent(tracer: Any) -> bool:
+    return isinstance(tracer, partial_eval.JaxprTracer) and not tracer.is_known()
+
+
+def is_plain_array(tracer: Any) -> bool:
+    """False for a Ref, a token or another type that no callback can take."""
+    aval = core.typeof(tracer)
+    if type(aval) is not core.ShapedArray or aval.dtype == jax.dtypes.float0:
+        return False
+    return is_key(tracer) or not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+
+
+def detached(tracer: Any) -> Any:
+    """A caller's tracer, made fit to be closed over: with no gradient, and a key as its bits."""
+    with core.set_current_trace(tracer._trace):
+        return jax.random.key_data(tracer) if is_key(tracer) else jax.lax.stop_gradient(tracer)
+
+
+def is_transformed() -> bool:
+    return not isinstance(core.trace_ctx.trace, core.EvalTrace)
+
+
+def _current_traces() -> Iterator[Any]:
+    trace = core.trace_ctx.trace
+    while trace is not None:
+        yield trace
+        is_last = isinstance(trace, partial_eval.DynamicJaxprTrace)
+        trace = None if is_last else getattr(trace, "parent_trace", None)
+
+
+def _traces_in(frame: FrameType) -> list[Any]:
+    values = frame.f_locals.values() if is_jax_frame(frame) else ()
+    return [value for value in values if issubclass(type(value), core.Trace)]
+
+
+def _staging_trace(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith("trace_to_jaxpr") and any(
+        isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in _traces_in(frame)
+    )
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,0 +1,65 @@
+"""Runs a script or a module in this process, as `python` would."""
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+from jaxtui.capture import lines
+
+
+def run_module(name: str, arguments: list[str]) -> None:
+    _become(["-m", *arguments], os.getcwd())
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def run_script(script: str, arguments: list[str]) -> None:
+    path = os.path.join(os.getcwd(), script)
+    if pkgutil.get_importer(path) is not None:  # A folder or a zip file.
+        _become([script, *arguments], path, even_if_safe=True)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        return
+    main = _become([script, *arguments], os.path.dirname(os.path.realpath(path)))
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    code, _ = lines.compile_file(loader.get_data(path), path, "__main__")
+    exec(code, vars(main))
+
+
+def _become(argv: list[str], first_path: str, even_if_safe: bool = False) -> ModuleType:
+    sys.argv[:] = argv
+    if not sys.flags.safe_path:
+        sys.path[0] = first_path
+    elif even_if_safe:
+        sys.path.insert(0, first_path)
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    # The old module stays referenced: the functions that are running now need its globals.
+    sys.modules["jaxtui.__launcher__"], sys.modules["__main__"] = sys.modules["__main__"], main
+    _trim_tracebacks()
+    return main
+
+
+def _trim_tracebacks() -> None:
+    show = sys.excepthook
+
+    def show_the_programs_part(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        entry = traceback
+        while entry and entry.tb_frame.f_globals is not globals():
+            entry = entry.tb_next
+        if entry:
+            traceback = entry.tb_next
+            if isinstance(error, SyntaxError) and not vars(sys.modules["__main__"]).get("__spec__"):
+                traceback = traceback if traceback and _is_programs(traceback) else None
+        show(kind, error.with_traceback(traceback), traceback)
+
+    sys.excepthook = show_the_programs_part
+
+
+def _is_programs(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_globals.get("__name__") == "__main__"

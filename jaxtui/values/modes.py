@@ -1,0 +1,3 @@
+"""The values of JAXTUI_UI."""
+
+MODES = ("auto", "tui", "plain", "off")
