@@ -4,9 +4,9 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import app, startup
+from benchmarks import app, capture, startup
 
-GROUPS = {"startup": startup, "app": app}
+GROUPS = {"startup": startup, "app": app, "capture": capture}
 
 print(
     f"Python {platform.python_version()}, jax {version('jax')}, Textual {version('textual')},"

@@ -35,7 +35,7 @@ def main() -> None:
         action="append",
         default=[],
         metavar="WHERE",
-        help="stop before 'FILE:LINE' runs, or before 'FUNCTION' returns; 'if CONDITION' may follow",
+        help="stop before 'FILE:LINE' runs, or 'FUNCTION' returns; 'if CONDITION' may follow",
     )
     run.add_argument(
         "--ui", choices=MODES, help="where stops appear (default: $JAXTUI_UI, or auto)"

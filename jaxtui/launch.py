@@ -54,12 +54,8 @@ def _trim_tracebacks() -> None:
             entry = entry.tb_next
         if entry:
             traceback = entry.tb_next
-            if isinstance(error, SyntaxError) and not vars(sys.modules["__main__"]).get("__spec__"):
-                traceback = traceback if traceback and _is_programs(traceback) else None
+            if traceback and traceback.tb_frame.f_code is lines.compile_file.__code__:
+                traceback = None  # A syntax error in the script.
         show(kind, error.with_traceback(traceback), traceback)
 
     sys.excepthook = show_the_programs_part
-
-
-def _is_programs(entry: TracebackType) -> bool:
-    return entry.tb_frame.f_globals.get("__name__") == "__main__"

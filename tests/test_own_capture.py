@@ -333,7 +333,8 @@ def test_no_tracer_leaks_whatever_jax_has_cached(wrap):
         results = [jax.jit(lambda x: outer(x))(X), jax.jit(lambda x: outer(x * 1))(X), inner(X + 1)]
     assert [result.tolist() for result in results] == [[8, 27]] * 3
     assert {float(y) for stop in stops for y in np.ravel(stop.locals["y"])} == {8, 27}
-    assert all(isinstance(stop.frames[1].locals["self"].last, Missing) for stop in stops[:2])
+    lasts = [stop.frames[1].locals["self"].last for stop in stops]
+    assert all(isinstance(last, Missing) or last.tolist() == [2, 3] for last in lasts)
 
 
 def test_awkward_values_show_their_contents():

@@ -53,7 +53,10 @@ def test_the_program_cannot_tell_it_from_python(programs, way, ending):
     for name in ("tool.py", "__main__.py"):
         (programs.folder / "sub" / name).write_text(text)
     arguments = [*way, "-b", "--help", "a b"]
-    ours, pythons = run(programs, *arguments), programs.run(command=[sys.executable, *arguments])
+    ours, pythons = (
+        programs.run(command=[*runner, *arguments], env={"PYTHONUNBUFFERED": "1"})
+        for runner in ([JAXTUI, "run"], [sys.executable])
+    )
     assert (ours.returncode, ours.stdout) == (pythons.returncode, pythons.stdout)
 
 

@@ -14,6 +14,7 @@ from jaxtui.engine.threads import is_helper
 from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
 from jaxtui.jax_internals.probe import bind_probe
 from jaxtui.session import current_session, faults_reported
+from jaxtui.values.running import locals_of
 from jaxtui.values.stop import Stop
 
 
@@ -54,7 +55,7 @@ def break_at(
 
     with faults_reported(raising=ValueError if strict else ()):
         slots = Slots()
-        returned = None if token is None else Token(token, frame.f_locals, slots)
+        returned = None if token is None else Token(token, locals_of(frame), slots)
         stack = TracedStack(frame, slots, filter_frames, num_frames, shown)
         templates = stack.while_tracing()
         try:

@@ -5,13 +5,11 @@ from typing import Any
 import jax
 
 from jaxtui.capture import notices
-from jaxtui.capture.frames import frames_of
+from jaxtui.capture.frames import frames_of, wait_for_arrays
 from jaxtui.capture.lines import plant
 from jaxtui.engine.scope import PROMPT_FILENAME
-from jaxtui.engine.structure import arrays_in
 from jaxtui.engine.threads import is_helper
 from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
-from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.callback import (
     BreakpointCall,
     DebuggerFrame,
@@ -42,9 +40,7 @@ def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
     jdb = take_jdb_keywords(keywords)
     trigger, problems = read_keywords(keywords)
     if not call.origin.compiled:
-        # Eager code runs ahead of its results. Wait now, while other stops can still be served.
-        for array in arrays_in([frame.locals for frame in call.frames]):
-            arrays.wait_until_ready(array)
+        wait_for_arrays([(frame.filename, frame.locals) for frame in call.frames])
 
     def capture() -> Stop:
         is_afar = call.origin.caller is None

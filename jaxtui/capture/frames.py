@@ -9,9 +9,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from jaxtui.capture.sources import globals_of, source_as_traced, source_of
-from jaxtui.engine.structure import ArrayMapper, is_held_by_reference
+from jaxtui.engine.structure import ArrayMapper, arrays_in, is_held_by_reference
 from jaxtui.jax_internals import arrays
-from jaxtui.jax_internals.callback import BreakpointCall, DebuggerFrame, is_hidden, stack_from
+from jaxtui.jax_internals.callback import BreakpointCall, DebuggerFrame, is_hidden
+from jaxtui.values.running import locals_of, stack_from
 from jaxtui.values.source import Source, is_library
 from jaxtui.values.stop import AS_TRACED, Frame
 
@@ -52,6 +53,16 @@ def visible_frames(innermost: FrameType | None, filter_frames: bool) -> list[Fra
         lambda frame: frame.f_globals.get("__name__") != "jaxtui.launch", stack_from(innermost)
     )
     return [f for f in frames if not (filter_frames and is_hidden(f.f_code.co_filename))]
+
+
+def wait_for_arrays(frames: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
+    """Eager code runs ahead of its results. Wait for them before taking our turn to stop.
+
+    The frames of a test runner or a launcher lead to half the heap, and are left out.
+    """
+    own = [variables for i, (file, variables) in enumerate(frames) if not (i and is_library(file))]
+    for array in arrays_in([value for variables in own for value in variables.values()]):
+        arrays.wait_until_ready(array)
 
 
 def _first_running(traced: Sequence[DebuggerFrame], running: list[FrameType], inside: int) -> int:
@@ -149,7 +160,7 @@ def _span(source: Source, code: CodeType) -> tuple[int, int] | None:
 
 def _current_caller(live: FrameType, traced: Sequence[DebuggerFrame]) -> Frame:
     """A caller as it is now. Under eager grad or vmap its own variables are tracers."""
-    variables = dict(live.f_locals)
+    variables = locals_of(live)
     notes = {}
     twin = next((frame for frame in traced if _is_same_call(frame, live)), None)
     if twin and live.f_code.co_name != "<module>" and _under_transform(live):
@@ -165,7 +176,7 @@ def _current_caller(live: FrameType, traced: Sequence[DebuggerFrame]) -> Frame:
 def _is_same_call(traced: DebuggerFrame, live: FrameType) -> bool:
     """A line may hold several functions, such as lambdas. Their variables tell them apart."""
     same_place = (traced.filename, traced.lineno) == (live.f_code.co_filename, live.f_lineno)
-    return same_place and traced.locals.keys() <= live.f_locals.keys()
+    return same_place and traced.locals.keys() <= locals_of(live).keys()
 
 
 def _under_transform(frame: FrameType) -> bool:

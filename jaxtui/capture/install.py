@@ -1,4 +1,4 @@
-"""Sends `jax.debug.breakpoint` to our own capture, without importing JAX before the program does."""
+"""Sends `jax.debug.breakpoint` to our own capture, and leaves importing JAX to the program."""
 
 import functools
 import importlib.util

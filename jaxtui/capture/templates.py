@@ -74,7 +74,10 @@ def closure_parts(value: Any) -> Parts | None:
     """Look into functions too: a local one holds its frame's tracers."""
     kind = type(value)
     if kind is FunctionType:
-        return function_parts(value, with_globals=False) if value.__closure__ else None
+        if "<locals>" not in value.__code__.co_qualname:
+            return None
+        # JAX keeps a trace for as long as its function lives, so the trace must hold a copy.
+        return replace(function_parts(value, with_globals=False), mutable=True)
     if kind is MethodType:
         return Parts(
             (0, 1),

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxtui.capture.frames import running_frame, visible_frames
+from jaxtui.capture.frames import running_frame, visible_frames, wait_for_arrays
 from jaxtui.capture.single_use import is_used_once
 from jaxtui.capture.templates import Slots, Template, closure_parts
-from jaxtui.engine.structure import ArrayMapper, arrays_in
+from jaxtui.engine.structure import ArrayMapper
 from jaxtui.jax_internals import arrays, tracing
-from jaxtui.jax_internals.callback import stack_from
 from jaxtui.jax_internals.tracing import Boundary
+from jaxtui.values.running import locals_of, stack_from
 from jaxtui.values.source import is_library, names_in
 from jaxtui.values.stop import is_definition
 
@@ -83,10 +83,8 @@ class TracedStack:
         return [Template(frame, first.slotted | self._shown), *others]
 
     def wait_for_arrays(self, caller: FrameType) -> None:
-        """Eager code runs ahead of its results. Wait now, while other stops can be served."""
-        for frame in self._running(caller)[: self._limit]:
-            for array in arrays_in(list(frame.f_locals.values())):
-                arrays.wait_until_ready(array)
+        running = self._running(caller)[: self._limit]
+        wait_for_arrays([(frame.f_code.co_filename, locals_of(frame)) for frame in running])
 
     def _running(self, caller: FrameType) -> list[FrameType]:
         start = next((f for f in stack_from(caller) if _identity(f) == self._start), None)
@@ -106,7 +104,7 @@ class TracedStack:
 
     def _current(self, live: FrameType) -> Template:
         slotted = self._eager.get(_identity(live), {})
-        variables = dict(live.f_locals)
+        variables = locals_of(live)
         if any(map(tracing.is_jax_frame, stack_from(live))):
             primals = ArrayMapper(_primal_or_label)
             variables = {k: v if k in slotted else primals(v) for k, v in variables.items()}
@@ -131,7 +129,7 @@ class _Reader:
         self._free = ArrayMapper(lambda array: self._take(array, is_free=True), closure_parts)
         self._unsafe = ArrayMapper(self._label, closure_parts)
         # The program goes on changing its objects, and compiled code must show them as it saw them.
-        self._snapshot = ArrayMapper(_copy_if_numpy, copies_all=True)
+        self._snapshot = ArrayMapper(_copy_if_numpy, closure_parts, copies_all=True)
 
     def read(self, value: Any) -> Any:
         return self._snapshot(self._own(value))
@@ -140,7 +138,7 @@ class _Reader:
         """The variables of a frame that hold tracers, with slots or labels in their place."""
         live = self._levels[depth].frame
         code, is_safe = live.f_code, depth < self._safe_count
-        variables = dict(live.f_locals)
+        variables = locals_of(live)
         if is_safe and not is_library(code.co_filename):
             # State libraries put tracers into objects that may well be globals.
             named = ((name, live.f_globals.get(name)) for name in names_in(code))
@@ -154,7 +152,7 @@ class _Reader:
 
     def template(self, depth: int) -> Template:
         live, traced = self._levels[depth].frame, self.traced_variables(depth)
-        variables = {k: self._snapshot(v) for k, v in {**live.f_locals, **traced}.items()}
+        variables = {k: self._snapshot(v) for k, v in {**locals_of(live), **traced}.items()}
         frame = running_frame(live, variables)
         if depth >= self._safe_count:
             return Template(replace(frame, note=NOT_CAPTURED))
@@ -163,9 +161,9 @@ class _Reader:
     def _take(self, array: Any, is_free: bool = False) -> Any:
         if not arrays.is_tracer(array):
             return array
-        if tracing.has_ended(array):
+        if self._reach.has_ended(array):
             return arrays.missing(array, f"{NOT_CAPTURED}: it is left over from an earlier trace")
-        if tracing.is_tangent(array):
+        if self._reach.is_tangent(array):
             return arrays.missing(array, f"{NOT_CAPTURED}: reverse mode computes no tangents")
         if not tracing.is_plain_array(array):
             return arrays.missing(array, f"{NOT_CAPTURED}: a callback cannot take its type")

@@ -23,8 +23,9 @@ import jax
 from jaxtui.engine.scope import workbench
 from jaxtui.engine.threads import can_spawn, is_exiting, raise_in, spawn
 from jaxtui.jax_internals import shutdown
-from jaxtui.jax_internals.callback import Origin, find_origin, stack_from
+from jaxtui.jax_internals.callback import Origin, find_origin
 from jaxtui.link.output import flush_streams, warn
+from jaxtui.values.running import stack_from
 
 _ABORTED = "jaxtui ended the program"
 # Seconds after `q` at which gentler means are given up.

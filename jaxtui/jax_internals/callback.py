@@ -19,6 +19,7 @@ from jax._src.debugger.cli_debugger import CliDebugger as CliDebugger
 from jax._src.debugger.core import DebuggerFrame as DebuggerFrame
 
 from jaxtui.values.arrays import HostCopy
+from jaxtui.values.running import locals_of, stack_from
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _stops: WeakKeyDictionary[object, int] = WeakKeyDictionary()
@@ -45,12 +46,6 @@ class BreakpointCall:
     is_one_of_many_lanes: Callable[[], bool] = lambda: False
 
 
-def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def is_hidden(filename: str) -> bool:
     """Whether this file is ours, or one that JAX leaves out of tracebacks."""
     return filename.startswith(_PACKAGE) or not traceback_util.include_filename(filename)
@@ -60,17 +55,17 @@ def inspect_breakpoint_call(frames: list[DebuggerFrame]) -> BreakpointCall:
     """Recover from JAX's own stack frames what it does not hand to a backend."""
     stack = list(stack_from(sys._getframe()))
     callback = _jax_frame(stack, "_breakpoint_callback")
-    structure = callback.f_locals["frames_tree"] if callback else None
+    structure = locals_of(callback)["frames_tree"] if callback else None
     if callback is None or structure is None:
         return BreakpointCall(Origin(False, None), frames, [False] * len(frames), None)
     origin = find_origin(callback)
     if origin.compiled and structure.num_leaves and (entry := _jax_frame(stack, "_callback")):
         # JAX passes on a `device_put` of these, which may wait for the thread that we are pausing.
         # Any `token=` comes first.
-        arguments = entry.f_locals["flat_args"][-structure.num_leaves :]
+        arguments = locals_of(entry)["flat_args"][-structure.num_leaves :]
         frames = jax.tree.unflatten(structure, [host_copy(argument) for argument in arguments])
     call = _jax_frame(stack, "breakpoint")
-    is_eager = call is not None and call.f_locals.get("frames_tree") is structure
+    is_eager = call is not None and locals_of(call).get("frames_tree") is structure
     return BreakpointCall(
         origin,
         frames,
@@ -81,7 +76,7 @@ def inspect_breakpoint_call(frames: list[DebuggerFrame]) -> BreakpointCall:
 
 
 def _is_unrolled(stack: list[FrameType]) -> bool:
-    """Whether vmap made this callback one of many. Of compiled code, it says so on a second stop."""
+    """Whether vmap made this callback one of many. In compiled code, the second stop tells."""
     if _jax_frame(stack, "debug_batching_rule") or _jax_frame(
         stack, "debug_callback_batching_rule"
     ):
@@ -89,7 +84,7 @@ def _is_unrolled(stack: list[FrameType]) -> bool:
     entry = _jax_frame(stack, "debug_callback_impl")
     if entry is None or not _jax_frame(stack, "_wrapped_callback"):
         return False
-    callback = entry.f_locals["callback"]
+    callback = locals_of(entry)["callback"]
     _stops[callback] = _stops.get(callback, 0) + 1
     # Only the jaxpr knows, and finding it takes a pass over the heap: do that once.
     return _stops[callback] == 2 and any(

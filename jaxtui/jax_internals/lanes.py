@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax._src.interpreters import batching
 
-from jaxtui.jax_internals.callback import stack_from
+from jaxtui.values.running import locals_of, stack_from
 
 _asking = threading.local()
 
@@ -49,12 +49,12 @@ class Batch:
 
 
 def _batched_control_flow(axis: Any) -> str:
-    """A batching rule is not told that it runs for a `cond` or a `while`, so look at its callers."""
+    """A batching rule is not told that it runs for a `cond` or a `while`, so ask the stack."""
     for frame in stack_from(sys._getframe()):
         rule = frame.f_code.co_name
         if rule not in ("_cond_batching_rule", "_while_loop_batching_rule"):
             continue
-        known = frame.f_locals
+        known = locals_of(frame)
         if known.get("axis_data") != axis:
             continue
         if known.get("index_dim") is not None:

@@ -6,6 +6,7 @@ Its operands are a condition and arrays. It returns the first few of the arrays.
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 from jax._src import config, core, dispatch
 from jax._src.interpreters import ad, batching, mlir
@@ -51,7 +52,9 @@ def bind_probe(probe: Probe, condition: Any, arrays: Sequence[Any]) -> list[Any]
 
 def _run(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> list[Any]:
     with core.eval_context():
-        return list(probe.run(batch, condition, arrays))
+        # Eager differentiation keeps a Python scalar as it is.
+        whole = [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in arrays]
+        return list(probe.run(batch, condition, whole))
 
 
 def _abstract(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> Any:
@@ -67,8 +70,11 @@ def _lower(context: Any, *operands: Any, probe: Probe, batch: Batch) -> Any:
     # The program's types were checked when it was traced. Ours mix values that vary across
     # devices with values that do not.
     plain = [_without_varying_axes(aval) for aval in context.avals_in]
+    inner = context.replace(avals_in=plain)
     with config._check_vma(False):
-        return mlir.lower_fun(staged)(context.replace(avals_in=plain), *operands)
+        results = mlir.lower_fun(staged)(inner, *operands)
+    context.set_tokens_out(inner.tokens_out)
+    return results
 
 
 def _without_varying_axes(aval: Any) -> Any:

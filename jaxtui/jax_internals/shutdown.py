@@ -8,6 +8,8 @@ from types import FrameType
 import jax
 from jax._src import dispatch
 
+from jaxtui.values.running import locals_of
+
 WAITS_AT_EXIT = frozenset({"wait_for_tokens", "clean_up", "wait_for_callbacks"})
 """The exit handlers, JAX's and ours, in which the main thread waits for callbacks."""
 
@@ -34,7 +36,7 @@ def devices_launched_by(frame: FrameType | None) -> int | None:
     """How many devices run the computation that this frame waits for, if it waits for one."""
     if frame is None or frame.f_code.co_name not in ("__call__", "launch_and_wait"):
         return None
-    return len(getattr(frame.f_locals.get("self"), "_local_devices", ())) or None
+    return len(getattr(locals_of(frame).get("self"), "_local_devices", ())) or None
 
 
 def intercept_runtime_errors(inspect: Callable[[str], None]) -> None:

@@ -1,6 +1,7 @@
 """Reads from the stack which transforms are tracing, and which tracers may be used here."""
 
 import enum
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -10,7 +11,7 @@ from jax._src import core
 from jax._src.interpreters import partial_eval
 
 from jaxtui.jax_internals.arrays import is_key
-from jaxtui.jax_internals.callback import stack_from
+from jaxtui.values.running import locals_of, stack_from
 
 _SEALED = (
     "custom_derivatives", "custom_batching", "custom_transpose", "shard_map", "pmap", "pxla",
@@ -59,6 +60,17 @@ class Reach:
         starts = [frame.f_back for frame in boundary if _staging_trace(frame)] or boundary
         beyond = stack_from(starts[0] if starts else None)
         self._beyond = {id(trace) for frame in beyond for trace in _traces_in(frame)}
+        # `Trace.is_valid` stays true for some traces that have ended. The stack does not err.
+        held = [(_module(f), t) for f in stack_from(sys._getframe()) for t in _traces_in(f)]
+        self._running = {id(trace) for _, trace in held} | set(map(id, self._current))
+        self._linearizing = {id(trace) for module, trace in held if module.endswith(".ad")}
+
+    def has_ended(self, tracer: Any) -> bool:
+        return id(tracer._trace) not in self._running
+
+    def is_tangent(self, tracer: Any) -> bool:
+        is_unknown = isinstance(tracer, partial_eval.JaxprTracer) and not tracer.is_known()
+        return is_unknown and id(tracer._trace) in self._linearizing
 
     def is_near(self, tracer: Any) -> bool:
         """It belongs to a transform that is being applied to this very code."""
@@ -71,14 +83,6 @@ class Reach:
         """The traced code has already used it, so that one more use changes nothing."""
         recording = getattr(self._current[-1], "frame", None)
         return id(tracer) in getattr(recording, "constid_to_tracer", ())
-
-
-def has_ended(tracer: Any) -> bool:
-    return not tracer._trace.is_valid()
-
-
-def is_tangent(tracer: Any) -> bool:
-    return isinstance(tracer, partial_eval.JaxprTracer) and not tracer.is_known()
 
 
 def is_plain_array(tracer: Any) -> bool:
@@ -108,7 +112,7 @@ def _current_traces() -> Iterator[Any]:
 
 
 def _traces_in(frame: FrameType) -> list[Any]:
-    values = frame.f_locals.values() if is_jax_frame(frame) else ()
+    values = locals_of(frame).values() if is_jax_frame(frame) else ()
     return [value for value in values if issubclass(type(value), core.Trace)]
 
 

@@ -47,15 +47,16 @@ class LineView(ScrollView, can_focus=True):
     """A scrolling list of lines. A subclass gives `line_at` and calls `resize_content`."""
 
     ALLOW_SELECT = False
+    # With priority, as the screen's keys have, so that keys act in the order that they came in.
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "step(-1)", show=False),
-        Binding("down,j", "step(1)", show=False),
-        Binding("pageup", "page(-1)", show=False),
-        Binding("pagedown", "page(1)", show=False),
-        Binding("home", "jump(-1)", show=False),
-        Binding("end", "jump(1)", show=False),
-        Binding("left", "sideways(-1)", show=False),
-        Binding("right", "sideways(1)", show=False),
+        Binding("up,k", "step(-1)", show=False, priority=True),
+        Binding("down,j", "step(1)", show=False, priority=True),
+        Binding("pageup", "page(-1)", show=False, priority=True),
+        Binding("pagedown", "page(1)", show=False, priority=True),
+        Binding("home", "jump(-1)", show=False, priority=True),
+        Binding("end", "jump(1)", show=False, priority=True),
+        Binding("left", "sideways(-1)", show=False, priority=True),
+        Binding("right", "sideways(1)", show=False, priority=True),
     ]
     count = 0
 
@@ -99,7 +100,9 @@ class LineView(ScrollView, can_focus=True):
 class CursorView(LineView):
     """A list with a cursor, which keys and clicks move."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,space", "activate", show=False)]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter,space", "activate", show=False, priority=True)
+    ]
     cursor = 0
 
     def background_at(self, index: int) -> str | None:

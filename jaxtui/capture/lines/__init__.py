@@ -12,12 +12,13 @@ import threading
 import warnings
 from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from jaxtui.capture.lines.rewrite import HOOK, rewrite
 from jaxtui.capture.lines.spec import Spec
 from jaxtui.link.output import warn
+from jaxtui.values.running import stack_from
 from jaxtui.values.source import is_library, nested_code
 from jaxtui.values.stop import Planted, own_attributes
 
@@ -106,14 +107,12 @@ def _is_same_but_for_hooks(old: CodeType, new: CodeType) -> bool:
 
 
 def _is_running(filename: str, lineno: int) -> bool:
-    for innermost in sys._current_frames().values():
-        frame: FrameType | None = innermost
-        while frame:
-            code = frame.f_code
-            if code.co_filename == filename and any(at == lineno for *_, at in code.co_lines()):
-                return True
-            frame = frame.f_back
-    return False
+    return any(
+        frame.f_code.co_filename == filename
+        and lineno in (at for *_, at in frame.f_code.co_lines())
+        for innermost in sys._current_frames().values()
+        for frame in stack_from(innermost)
+    )
 
 
 def _reach(number: int, *returned: Any) -> Any:

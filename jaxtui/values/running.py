@@ -1,0 +1,27 @@
+"""Reads the Python stack that is running."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+
+def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Copy a frame's variables, and leave no trace.
+
+    Before Python 3.13, reading `f_locals` leaves a dict in the frame. It would keep a step's old
+    parameters in device memory, and JAX would report the tracers in it as leaked.
+    """
+    view = frame.f_locals
+    variables = dict(view)
+    is_snapshot = type(view) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and sys.getrefcount(view) <= 3:  # More, and the program holds its `locals()`.
+        view.clear()
+    return variables
