@@ -18,7 +18,8 @@ def measure():
         _first_call(8)  # Loads jaxtui and the compiler.
         few, many = zip(*[(_first_call(8), _first_call(1024)) for _ in range(7)], strict=True)
         yield row("first call with a stop, 1,024 lanes", many, "8 lanes", few)
-        yield from _steps()
+        yield from _steps(donates=False)
+        yield from _steps(donates=True)
 
 
 def _first_call(lanes):
@@ -31,26 +32,31 @@ def _first_call(lanes):
     return _seconds(lambda: jax.jit(jax.vmap(triple))(x))
 
 
-GUARDS = {
-    "no breakpoint": lambda hidden, loss: None,
-    "a boolean array that never holds": lambda hidden, loss: jaxtui.breakpoint(jnp.isnan(loss)),
-    '`"nan"` that never holds': lambda hidden, loss: jaxtui.breakpoint("nan"),
-    "`watch`, with its gradient": None,
-}
+NONE, ARRAY, NAN, WATCH = GUARDS = (
+    "no breakpoint",
+    "`breakpoint(isnan(loss))`",
+    '`breakpoint("nan")`',
+    "`watch`",
+)
 
 
-def _steps():
-    steps = {name: _train_step(guard) for name, guard in GUARDS.items()}
+def _steps(donates):
+    steps = {guard: _train_step(guard, donates) for guard in GUARDS}
     times = {name: [] for name in steps}
     for _ in range(100):
         for name, step in steps.items():
             times[name].append(_seconds(step))
     baseline, *others = times
     for name in others:
-        yield row(f"training step, {name}", times[name][5:], baseline, times[baseline][5:])
+        yield row(
+            f"step{' that donates' if donates else ''}, {name}",
+            times[name][5:],
+            baseline,
+            times[baseline][5:],
+        )
 
 
-def _train_step(guard):
+def _train_step(guard, donates):
     layers = [nnx.Linear(512, 512, rngs=nnx.Rngs(i)) for i in range(4)]
     graph, params = nnx.split(nnx.Sequential(*layers))
     optimizer = optax.adam(1e-4)
@@ -60,14 +66,14 @@ def _train_step(guard):
         hidden = x
         for layer in nnx.merge(graph, params).layers:
             hidden = jnp.tanh(layer(hidden))
-        if guard is None:
+        if guard == WATCH:
             hidden = jaxtui.watch(hidden, "hidden")
         loss = jnp.mean((hidden - x) ** 2)
-        if guard:
-            guard(hidden, loss)
+        if guard in (ARRAY, NAN):
+            jaxtui.breakpoint("nan" if guard == NAN else jnp.isnan(loss))
         return loss
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0 if donates else ())
     def step(state, x):
         params, moments = state
         updates, moments = optimizer.update(jax.grad(loss_of)(params, x), moments)

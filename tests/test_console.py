@@ -247,3 +247,12 @@ def test_completion(text, expected):
     breakpoints = Breakpoints()
     start, words = complete(Pause(stop, breakpoints.at("", 1, Trigger()), breakpoints), text)
     assert (start, set(words)) == (expected[0], set(expected[1]))
+
+
+def test_a_call_that_changes_a_module_is_marked():
+    lines = ["p norm(x).shape", "p norm.mean[...].tolist()", "tree"]
+    norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    said = answers(lines, norm=norm, x=jnp.full((3, 1), 2.0))
+    assert said[1] == "[1.0]\n(norm: changed at the prompt)"
+    assert "changed here" in said[2].splitlines()[0]
+    assert norm.mean[...].tolist() == [0]

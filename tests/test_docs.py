@@ -31,8 +31,16 @@ def test_every_command_and_key_is_in_the_manual():
     assert [n for n in [*BY_NAME, *labels] if not re.search(f"`{re.escape(n)}[` ]", page)] == []
 
 
-def test_the_demo_stops_once_on_the_empty_sequence():
+@pytest.mark.parametrize(
+    ("demo", "cause"),
+    [
+        ("train_nnx", "in __call__: nan in probs (hit 1"),
+        ("conditional_stop", "in descend: diverging (hit 3"),
+        ("vmap_lanes", "in normalize: nan in scaled (hit 1, lane 7"),
+        ("gradient_watch", "squared: nonfinite in grad (backward pass, hit 1"),
+    ],
+)
+def test_each_demo_stops_once(demo, cause):
     with testing.collect_stops() as stops:
-        runpy.run_path(str(ROOT / "demos" / "train_nnx.py"), run_name="__main__")
-    assert [stop.reason for stop in stops] == ["nan in probs"]
-    assert not stops[0].locals["mask"][5].any()
+        runpy.run_path(str(ROOT / "demos" / f"{demo}.py"), run_name="__main__")
+    assert [cause in stop.header for stop in stops] == [True]

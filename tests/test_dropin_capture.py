@@ -276,3 +276,17 @@ def test_a_file_that_changed_after_tracing_shows_the_code_that_runs(tmp_path):
     assert "the file has changed" in listing
     assert "->  6      jax.debug.breakpoint" in listing
     assert "sample" not in sys.modules
+
+
+def test_objects_that_jax_does_not_copy_are_labelled():
+    class Cache:
+        def __init__(self):
+            self.position = 0
+
+    def inner(x):
+        cache, mask, plain = Cache(), {"of": np.zeros(2)}, [1, x]
+        jax.debug.breakpoint(backend="tui")
+        cache.position = 7
+
+    (said,) = Talk(["p cache.position, len(mask), len(plain)"], jax.jit(inner), 1.0).answers
+    assert said.startswith("(7, 1, 2)\n(cache, mask: as it is now") or "(mask, cache: as" in said

@@ -218,16 +218,25 @@ def test_explicit_sharding():
         (2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
     )
     x = jax.device_put(jnp.arange(4.0), NamedSharding(explicit, P("d")))
-    with jax.set_mesh(explicit):
+    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(explicit):
         (stop,) = stops_of(jax.jit(jax.vmap(lambda x: cube(x, x > 2))), x)
     assert (stop.lane, float(stop.locals["y"])) == (3, 27)
 
 
-def test_shard_map_that_leaves_an_axis_to_the_compiler():
-    each = jax.shard_map(
-        cube, mesh=mesh("d", "m"), in_specs=P("d"), out_specs=P("d"), axis_names={"d"}
+def test_shard_map_that_leaves_an_axis_to_the_compiler(programs):
+    program = """
+    import jaxtui
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh, P = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("d", "m")), jax.P
+    def body(x):
+        jaxtui.breakpoint(x > 0)
+        return x
+    jax.jit(jax.shard_map(body, mesh=mesh, in_specs=P("d"), out_specs=P("d"), axis_names={"d"}))(
+        np.array([0.0, 7.0])
     )
-    assert sorted(stop.locals["y"].tolist() for stop in stops_of(jax.jit(each), X)) == EACH
+    """
+    said = programs.run(program, typed=["p x.tolist()", "c"]).stdout
+    assert (said.count("Stopped at"), "device 2)" in said, "[7.0]" in said) == (1, True, True)
 
 
 def test_the_training_loop_is_current_also_when_jax_would_run_ahead():
@@ -438,8 +447,17 @@ class Cell(linen.Module):
             ),
             [[3, 6], [9, 18]],
         ),
+        (
+            lambda cell: linen.scan(
+                linen.remat(cell),
+                variable_broadcast="params",
+                split_rngs={"params": False},
+                length=1,
+            ),
+            [[3, 6]],
+        ),
     ],
-    ids=["jit", "remat", "vmap", "scan"],
+    ids=["jit", "remat", "vmap", "scan", "scan of remat"],
 )
 def test_linen_lifted_transforms(lift, seen):
     model = lift(Cell)()

@@ -99,6 +99,15 @@ def test_a_long_computation_that_cannot_be_aborted_still_ends(programs):
         assert_quit_cleanly(done)
 
 
+@pytest.mark.parametrize(
+    "work", [WORK["long scan"], WORK["eager grad"], WORK_ON_TWO_DEVICES["long scan with psum"]]
+)
+def test_quit_on_our_own_capture(programs, work):
+    install = "import jaxtui; jaxtui.install()"
+    program = GUARDED.format(work=work)
+    assert_quit_cleanly(programs.run(install, TWO_DEVICES, HELPERS, program, typed=["q"]))
+
+
 def test_the_end_of_input_quits(programs):
     done = programs.run(HELPERS, GUARDED.format(work=WORK["jit"]))
     assert_quit_cleanly(done)

@@ -307,3 +307,32 @@ def test_line_mode_on_a_dumb_terminal_completes_and_takes_ctrl_c(programs, devic
     assert "after 222" in terminal.text
     assert terminal.times_taken_over == 0
     assert SHELL_PROMPT in terminal.text
+
+
+def test_input_right_after_a_stop_gets_the_terminal_at_once(programs):
+    program = """
+    import jaxtui.session.app
+    jaxtui.session.app.LINGER_SECONDS = 600
+    step(2).block_until_ready()
+    print("hello", input("name? ").upper())
+    """
+    terminal = programs.in_terminal(STEP, program)
+    terminal.wait_for("i32[] 222", in_app=True)
+    terminal.type("c")
+    terminal.wait_for("name?", in_app=False)
+    terminal.type("bob\r")
+    terminal.wait_for("hello BOB")
+
+
+def test_a_thread_that_is_reading_the_terminal_lets_go_on_enter(programs):
+    program = """
+    threading.Thread(target=lambda: (sys.stdin.readline(), open("read", "w").close())).start()
+    step(2).block_until_ready()
+    """
+    terminal = programs.in_terminal(STEP, program)
+    terminal.wait_for("i32[] 222", in_app=True)
+    terminal.wait_until(lambda: terminal.type("\r") or (programs.folder / "read").exists())
+    terminal.type("p int(y) + 1\r")
+    terminal.wait_for("223")
+    terminal.type("c\r")
+    assert terminal.wait_for_status() == 0

@@ -13,6 +13,7 @@ from jaxtui.capture.traced_stack import TracedStack
 from jaxtui.engine.threads import is_helper
 from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
 from jaxtui.jax_internals.probe import bind_probe
+from jaxtui.jax_internals.tracing import is_thrown_away
 from jaxtui.session import current_session, faults_reported
 from jaxtui.values.running import locals_of
 from jaxtui.values.stop import Stop
@@ -51,6 +52,8 @@ def break_at(
         problems, when = [*problems, str(error)], False
     limit = copy_limit()
     if is_helper() or current_session().is_off or (when is False and not problems):
+        return token
+    if is_thrown_away():
         return token
 
     with faults_reported(raising=ValueError if strict else ()):

@@ -39,7 +39,7 @@ def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
     numeric = [i for i, leaf in enumerate(leaves) if _is_number(leaf)]
     if not numeric:
         raise TypeError(f"There is no array of numbers to watch in this {type(value).__name__}.")
-    if is_helper() or current_session().is_off:
+    if is_helper() or current_session().is_off or tracing.is_thrown_away():
         return value
 
     def with_leaves(replacements: dict[int, Any], others: Sequence[Any]) -> Any:

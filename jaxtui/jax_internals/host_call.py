@@ -64,16 +64,11 @@ def call_host(
 
     # A callback needs all axes or none to be manual. Of the devices that then hold the same
     # values, one calls.
-    def on_the_first(*arguments: Any) -> list[Any]:
+    def on_the_first() -> list[Any]:
         is_first = jax.lax.axis_index(placement.automatic_axes) == 0
         return list(jax.lax.cond(is_first, lambda: call(*arguments), list))
 
-    whole = jax.sharding.PartitionSpec()
-    names = frozenset(placement.automatic_axes)
-    inner = jax.shard_map(
-        on_the_first, in_specs=whole, out_specs=[], axis_names=names, check_vma=False
-    )
-    return list(inner(*arguments))
+    return list(jax.shard_map(on_the_first, in_specs=(), out_specs=[], check_vma=False)())
 
 
 def _lower_host_call(

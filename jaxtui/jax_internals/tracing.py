@@ -17,6 +17,8 @@ _SEALED = (
     "custom_derivatives", "custom_batching", "custom_transpose", "shard_map", "pmap", "pxla",
     "checkify", "pallas", "hijax", "callback", "solves",
 )  # fmt: skip
+# Linen's functions that make a new closure for each trace.
+_TRACED_ANEW = ("checkpoint.<locals>", "scan.<locals>")
 _CLOSABLE = ("control_flow", "pjit", "ad_checkpoint")
 
 
@@ -97,6 +99,23 @@ def detached(tracer: Any) -> Any:
     """A caller's tracer, made fit to be closed over: with no gradient, and a key as its bits."""
     with core.set_current_trace(tracer._trace):
         return jax.random.key_data(tracer) if is_key(tracer) else jax.lax.stop_gradient(tracer)
+
+
+def is_thrown_away() -> bool:
+    """Whether this is the trial trace of Linen's `scan`, in which newer Flax refuses any effect.
+
+    If JAX may keep an inner trace for the real run, the answer is no.
+    """
+    for frame in stack_from(sys._getframe()):
+        module = _module(frame)
+        if module == "flax.core.axes_scan" and frame.f_code.co_name == "body_fn":
+            if locals_of(frame).get("init_mode"):
+                return True
+        elif module.startswith("jax.") and _staging_trace(frame):
+            caller = next((f for f in stack_from(frame) if not is_jax_frame(f)), frame)
+            if not caller.f_code.co_qualname.startswith(_TRACED_ANEW):
+                return False
+    return False
 
 
 def is_transformed() -> bool:
