@@ -46,6 +46,7 @@ class BreakpointCall:
     is_one_of_many_lanes: Callable[[], bool] = lambda: False
 
 
+@functools.lru_cache(maxsize=4096)  # JAX asks the file system.
 def is_hidden(filename: str) -> bool:
     """Whether this file is ours, or one that JAX leaves out of tracebacks."""
     return filename.startswith(_PACKAGE) or not traceback_util.include_filename(filename)
