@@ -4,9 +4,9 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import app, capture, startup
+from benchmarks import app, arrays, capture, startup
 
-GROUPS = {"startup": startup, "app": app, "capture": capture}
+GROUPS = {"startup": startup, "app": app, "arrays": arrays, "capture": capture}
 
 print(
     f"Python {platform.python_version()}, jax {version('jax')}, Textual {version('textual')},"

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from statistics import median
 
 import pexpect
 
@@ -29,6 +30,24 @@ for i in range(1000):
     compiled(model, x, i)
     jax.effects_barrier()
 """
+# The stop is eager, so that the time is the debugger's and not that of XLA's copies.
+SIZED = """
+import time, jax, jax.numpy as jnp, jaxtui
+
+def look(value):
+    marker = 69999 + 1
+    jaxtui.breakpoint(num_frames=1)
+
+value = jax.block_until_ready({})
+print("began", time.time(), flush=True)
+look(value)
+"""
+VALUES = {
+    "a small array": "jnp.ones((8, 8))",
+    "a 1 GiB array": "jnp.linspace(0, 1, 2**14) * jnp.ones((2**14, 1))",
+    "10,000 leaves": "[[jnp.full((32, 32), i / 1), jnp.full(32, i / 2)] for i in range(5000)]",
+}
+KEYS = [("g", "Grid"), ("m", "Heatmap"), ("M", "Model"), ("v", "Variables")]
 BARE_APP = """
 import time
 print("began", time.time(), flush=True)
@@ -65,6 +84,23 @@ def measure():
     yield row("hit to first paint", times["paint"], "a bare Textual app", times["bare paint"])
     for work, name in [("`c` to the next stop", "stop"), ("a cursor key", "key"), ("`u`", "frame")]:
         yield row(work, times[name], "a key in that app", times["bare key"])
+    yield from _large_stops()
+
+
+def _large_stops():
+    paints, keys = defaultdict(list), defaultdict(lambda: defaultdict(list))
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(3):
+            for name, value in VALUES.items():
+                with _open(folder, SIZED.format(value), paints[name]) as app:
+                    # At once, while the statistics are being computed.
+                    for key, text in KEYS:
+                        keys[name][key].append(_press(app, key, text, quiet=0.02))
+    small, *large = VALUES
+    for name in large:
+        yield row(f"first paint, {name}", paints[name], small, paints[small])
+        slowest = max(keys[name], key=lambda key: median(keys[name][key]))
+        yield row(f"the slowest key, {name}", keys[name][slowest], small, keys[small][slowest])
 
 
 def _open(folder, program, paints):
@@ -73,7 +109,7 @@ def _open(folder, program, paints):
         file.write(program)
     environment = {**os.environ, "TERM": "xterm-256color", "XDG_STATE_HOME": folder}
     app = pexpect.spawn(
-        sys.executable, [path], env=environment, dimensions=(40, 120), timeout=120, maxread=1 << 16
+        sys.executable, [path], env=environment, dimensions=(40, 120), timeout=40, maxread=1 << 16
     )
     app.delaybeforesend = app.delayafterread = None
     app.expect(rb"began ([\d.]+)\r")
@@ -85,8 +121,8 @@ def _open(folder, program, paints):
     return app
 
 
-def _press(app, key, text):
-    while app.expect([pexpect.TIMEOUT, rb".+"], timeout=0.15):
+def _press(app, key, text, quiet=0.15):
+    while app.expect([pexpect.TIMEOUT, rb".+"], timeout=quiet):
         pass
     began = time.perf_counter()
     app.send(key)

@@ -17,6 +17,7 @@ DOCS = Path(__file__).resolve().parent
 DEMO = str(DOCS.parent / "demos" / "train_nnx.py")
 CELL_WIDTH, CELL_HEIGHT, FONT_SIZE, MARGIN = 15, 29, 25, 14
 BLOCKS = "▁▂▃▄▅▆▇█"
+BRAILLE = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3)]
 
 
 def picture(app):
@@ -38,6 +39,12 @@ def picture(app):
                 if char in BLOCKS:
                     top = y + CELL_HEIGHT * (7 - BLOCKS.index(char)) // 8
                     pen.rectangle((x, top, x + CELL_WIDTH - 1, y + CELL_HEIGHT - 1), ink)
+                elif char == "▀":
+                    pen.rectangle((x, y, x + CELL_WIDTH - 1, y + CELL_HEIGHT // 2), ink)
+                elif "\u2800" <= char <= "\u28ff":
+                    for bit, (column, line) in enumerate(BRAILLE):
+                        if ord(char) >> bit & 1:
+                            pen.circle((x + 4 + 7 * column, y + 4 + 7 * line), 2, ink)
                 else:
                     pen.text((x, y), char, ink, fonts[bool(style.bold)])
                 x += cell_len(char) * CELL_WIDTH

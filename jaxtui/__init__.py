@@ -3,9 +3,10 @@
 # Every JAX program in the environment imports this file, through plugin.py, and `jaxtui run` must
 # not import JAX before the program does: so each function imports what it needs when it is called.
 import sys as _sys
+from contextlib import AbstractContextManager as _Block
 from typing import Any, TypeVar, overload
 
-__all__ = ["breakpoint", "install", "watch"]
+__all__ = ["breakpoint", "install", "layers", "watch"]
 
 _T = TypeVar("_T")
 
@@ -42,6 +43,17 @@ def watch(x: _T, name: str, when: Any = None) -> _T:
 
     watched: _T = watch_at(_sys._getframe(1), x, name, when)
     return watched
+
+
+def layers() -> _Block[None]:
+    """In this block, record each NNX, Linen or Equinox module's output and its gradient.
+
+    A stop lists them in call order. A function that was compiled outside the block is compiled
+    once more for it.
+    """
+    from jaxtui.capture.layers import recording
+
+    return recording()
 
 
 def install() -> None:

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from jaxtui.values.modes import MODES
+from jaxtui.values.settings import MODES
 
 _RUN = """\
 Run a program as `python` would, with every jax.debug.breakpoint sent to jaxtui's own capture:
@@ -26,7 +26,7 @@ def main() -> None:
         "run",
         help="run a script or a module under the debugger",
         description=_RUN,
-        usage="jaxtui run [-b WHERE]... [--ui MODE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        usage="jaxtui run [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]",
         allow_abbrev=False,
     )
     run.add_argument(
@@ -36,6 +36,9 @@ def main() -> None:
         default=[],
         metavar="WHERE",
         help="stop before 'FILE:LINE' runs, or 'FUNCTION' returns; 'if CONDITION' may follow",
+    )
+    run.add_argument(
+        "--layers", action="store_true", help="record each module's output and its gradient"
     )
     run.add_argument(
         "--ui", choices=MODES, help="where stops appear (default: $JAXTUI_UI, or auto)"
@@ -49,7 +52,7 @@ def main() -> None:
         run.error(f"there is no file {program[0]!r}")
 
     from jaxtui import launch
-    from jaxtui.capture import lines
+    from jaxtui.capture import layers, lines
     from jaxtui.capture.install import install
     from jaxtui.capture.lines.spec import Spec
 
@@ -61,6 +64,8 @@ def main() -> None:
     if options.ui:
         os.environ["JAXTUI_UI"] = options.ui
     install()
+    if options.layers:
+        layers.record_everywhere()
     (launch.run_module if options.is_module else launch.run_script)(program[0], program[1:])
 
 

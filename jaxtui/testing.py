@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from jaxtui.capture.lines import plant
-from jaxtui.engine.breakpoints import Breakpoints
+from jaxtui.engine.memory import Memory
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.server import Server
 from jaxtui.engine.threads import spawn
@@ -36,7 +36,7 @@ def collect_stops() -> Iterator[list[Stop]]:
         stops.append(pause.stop)
         return Resume.CONTINUE
 
-    with session_replaced(Session(collect)):
+    with session_replaced(Session(collect, keeps=False)):
         try:
             yield stops
         finally:
@@ -88,14 +88,13 @@ def screen_text(pilot: "Pilot[None]") -> str:
 
 
 def _serve(stops: tuple[Stop, ...], channel: Channel) -> None:
-    server, breakpoints = Server(channel), Breakpoints()
+    server, memory = Server(channel), Memory()
     with contextlib.closing(channel), contextlib.suppress(LinkClosed):
         for stop in stops:
             frame = stop.frames[0]
-            point = breakpoints.at(frame.filename, frame.lineno, Trigger(name=stop.name))
+            point = memory.breakpoints.at(frame.filename, frame.lineno, Trigger(name=stop.name))
             point.hits = stop.hit or 0
-            if (
-                server.serve(Pause(stop, point, breakpoints, plant)) is Resume.QUIT
-                or breakpoints.detached
-            ):
+            resume = server.serve(Pause(stop, point, memory, plant))
+            if resume is Resume.QUIT or memory.breakpoints.detached:
                 return
+            memory.past.keep(stop)

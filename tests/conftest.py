@@ -1,3 +1,5 @@
+import signal
+
 import jax
 import pytest
 from hypothesis import settings
@@ -5,6 +7,8 @@ from hypothesis import settings
 from tests.programs import Programs
 
 jax.config.update("jax_num_cpu_devices", 2)
+# In a background job SIGINT is ignored, and the programs that we start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

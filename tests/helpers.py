@@ -1,5 +1,7 @@
 """Stops and consoles for tests that need no process of their own."""
 
+import re
+
 import jax
 
 from jaxtui import testing
@@ -53,3 +55,24 @@ class Talk:
 def answers(lines, **variables):
     """What the console says to each line, at an eager stop with these variables."""
     return Talk(lines, stopping_with(variables)).answers
+
+
+async def press(pilot, *keys):
+    """Press keys, each after the app has settled, and return the screen with spaces folded."""
+    for key in keys:
+        await pilot.press(key)
+        await testing.settle(pilot)
+    return re.sub(" +", " ", testing.screen_text(pilot))
+
+
+async def enter(pilot, line):
+    await pilot.press(*line)
+    return await press(pilot, "enter")
+
+
+async def click(pilot, text):
+    lines = testing.screen_text(pilot).splitlines()
+    y = next(y for y, line in enumerate(lines) if text in line)
+    await pilot.click(offset=(lines[y].index(text) + 1, y))
+    await testing.settle(pilot)
+    return await press(pilot)

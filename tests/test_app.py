@@ -13,29 +13,8 @@ from flax import nnx
 from jaxtui import testing
 from jaxtui.engine.commands import COMMANDS
 from jaxtui.ui.keys import KEYS
-from tests.helpers import stop_with, stops_of
+from tests.helpers import click, enter, press, stop_with, stops_of
 from tests.models import Block
-
-
-async def press(pilot, *keys):
-    """Press keys, each after the app has settled, and return the screen with spaces folded."""
-    for key in keys:
-        await pilot.press(key)
-        await testing.settle(pilot)
-    return re.sub(" +", " ", testing.screen_text(pilot))
-
-
-async def enter(pilot, line):
-    await pilot.press(*line)
-    return await press(pilot, "enter")
-
-
-async def click(pilot, text):
-    lines = testing.screen_text(pilot).splitlines()
-    y = next(y for y, line in enumerate(lines) if text in line)
-    await pilot.click(offset=(lines[y].index(text) + 1, y))
-    await testing.settle(pilot)
-    return await press(pilot)
 
 
 def attention(x, params):
@@ -72,33 +51,6 @@ async def test_the_tree_opens_and_trouble_rolls_up(stop):
         assert "in params['layer']['b']" in screen
         assert "params['layer']['b'] f32[2]" in await press(pilot, "down")
         assert "layer dict" not in await press(pilot, "left", "left", "left", "left")
-
-
-async def test_the_grid_scrolls_both_ways_and_reads_out_the_exact_value():
-    array = np.arange(2 * 500 * 300, dtype=np.float32).reshape(2, 500, 300) + np.float32(0.125)
-    async with testing.pilot(stop_with(array=array)) as pilot:
-        assert "[0,1,2] = 302.125" in await press(pilot, "g", "down", "right", "right")
-        screen = await press(pilot, "end")
-        assert "[1,499,299] = 299999.12" in screen
-        assert "1,499 " in screen
-        assert "[0,0,0] = 0.125" in await press(pilot, "home")
-        assert "[0,2,1] = 601.125" in await click(pilot, "601.1")
-
-
-@pytest.mark.parametrize(
-    "array",
-    [
-        jnp.zeros((0, 3)), jnp.float32(2), jnp.full(4, jnp.nan), jnp.ones(3, bool),
-        jnp.array([1 + 2j, 3j]), jnp.arange(4).astype(jnp.int4), jnp.ones((1,) * 5, jnp.bfloat16),
-        jax.random.split(jax.random.key(0)), np.zeros(2, jax.dtypes.float0), np.array(["[b]\x1b"]),
-    ],
-    ids=lambda array: str(array.dtype),
-)  # fmt: skip
-async def test_any_array_can_be_looked_at(array):
-    async with testing.pilot(stop_with(value=array), size=(80, 24)) as pilot:
-        screens = [await press(pilot, *keys) for keys in ([], ["h"], ["g", "down", "end"])]
-    assert f"[{','.join(map(str, array.shape))}]" in screens[0]
-    assert not any("***" in screen or "reading…" in screen for screen in screens)
 
 
 async def test_long_containers_come_in_pages():
@@ -264,3 +216,10 @@ async def test_the_palette_runs_keys_and_commands(stop):
         await choose("light or")
         assert pilot.app.theme == "light"
         assert "│ > stats │" in await choose("stats")
+
+
+async def test_no_key_acts_while_it_is_typed_at_the_prompt(stop):
+    text = "".join(key.label for key in KEYS if len(key.label) == 1)
+    async with testing.pilot(stop) as pilot:
+        await pilot.press(":", *text)
+        assert f"> {text}" in await press(pilot)

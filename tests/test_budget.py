@@ -73,19 +73,22 @@ def test_statistics_from_the_device_agree_with_the_hosts(shape, dtype, scale, se
     random = np.random.default_rng(seed)
     values = random.normal(size=shape) * (100 if dtype == "int32" else scale)
     if "float" in dtype:
-        values.flat[random.integers(values.size, size=3)] = [np.nan, np.inf, 0]
+        values.flat[random.integers(values.size, size=3)] = [np.nan, -np.inf, 0]
     array = jnp.asarray(values, jnp.float32).astype(dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_stats, "_CHUNK", 20)
         parts = [np.asarray(part) for part in jax.jit(lambda x: device_stats.describe(x))(array)]
         ours = device_stats.read_description(parts, shape, array.dtype)
     exact = summarize(np.asarray(array))
-    for field in ("elements", "nan", "inf", "first_nan", "first_inf"):
+    for field in ("elements", "nan", "inf", "negative_inf", "first_nan", "first_inf"):
         assert getattr(ours, field) == getattr(exact, field)
     for field in ("low", "high", "mean", "deviation", "zeros") if exact.spread else ():
         expected = pytest.approx(getattr(exact.spread, field), rel=1e-4, abs=1e-6 * min(scale, 1))
         assert getattr(ours.spread, field) == expected
-    assert sum(ours.spread.bins if ours.spread else ()) == exact.elements - exact.nan - exact.inf
+    if ours.spread:
+        bins, nonzero = ours.spread.histogram, exact.finite - exact.spread.zeros
+        assert sum(bins.counts) + bins.below + bins.above == nonzero
+        assert ours.spread.octaves == exact.spread.octaves or dtype == "complex64"
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxtui
 from jaxtui import testing
+from jaxtui.jax_internals.cache_keys import retrace_from_now_on
 from jaxtui.values.arrays import Missing
 from tests.helpers import Talk, stops_of
 
@@ -413,7 +414,7 @@ def test_nnx_lifted_transforms(make, run, count, monkeypatch):
     talk = Talk(["bool(jnp.allclose(self.linear(x), y, atol=1e-2))"], nnx.jit(run), make(), X)
     assert (talk.answers, len(talk.stops)) == (["True"], count)
     monkeypatch.setenv("JAXTUI_UI", "off")
-    jax.clear_caches()
+    retrace_from_now_on()
     jax.tree.map(np.testing.assert_allclose, talk.result, nnx.jit(run)(make(), X))
 
 

@@ -4,7 +4,9 @@ import dataclasses
 
 import pytest
 
+import jaxtui
 from jaxtui import testing
+from jaxtui.values.stop import Device
 from tests import sample
 from tests.helpers import stops_of
 
@@ -31,7 +33,9 @@ def cells_by_colour(pilot):
     [
         pytest.param((120, 40), [], id="wide"),
         pytest.param((120, 40), ["g", "down"], id="wide-grid"),
+        pytest.param((120, 40), ["h", "h"], id="wide-magnitudes"),
         pytest.param((80, 24), [], id="narrow"),
+        pytest.param((80, 24), ["g", "!"], id="narrow-grid"),
         pytest.param((80, 24), ["w", "h"], id="narrow-histogram"),
         pytest.param((80, 24), ["question_mark"], id="narrow-help"),
     ],
@@ -39,6 +43,23 @@ def cells_by_colour(pilot):
 async def test_screen(snapshot, stop, size, keys):
     async with testing.pilot(stop, size=size) as pilot:
         await pilot.press(*keys)
+        await testing.settle(pilot)
+        assert testing.screen_text(pilot) == snapshot
+
+
+@pytest.fixture(scope="module")
+def training():
+    with testing.collect_stops() as stops, jaxtui.layers():
+        sample.fit()
+    return stops[0]
+
+
+@pytest.mark.parametrize("size", [(120, 40), (80, 24)], ids=["wide", "narrow"])
+@pytest.mark.parametrize("key", ["M", "L", "H", "m"], ids=["model", "layers", "history", "heatmap"])
+async def test_view(snapshot, monkeypatch, training, size, key):
+    monkeypatch.setenv("NO_COLOR", "1")  # A heatmap is then drawn in characters.
+    async with testing.pilot(dataclasses.replace(training, device=Device("")), size=size) as pilot:
+        await pilot.press(key)
         await testing.settle(pilot)
         assert testing.screen_text(pilot) == snapshot
 
@@ -51,5 +72,5 @@ async def test_only_trouble_is_red(stop, keys, red):
         await pilot.press(*keys)
         await testing.settle(pilot)
         colours = cells_by_colour(pilot)
-    assert set(colours[red]) == {"nan in logs", "NaN 3", "inf 1"}
+    assert set(colours[red]) == {"nan in logs", "NaN 3", "inf 1", "-inf 1"}
     assert len(colours) > 8

@@ -1,31 +1,23 @@
 """Bounds what one stop copies to the host. The largest arrays send statistics and a corner."""
 
 import math
-import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxtui.capture.device_stats import describe, read_description
+from jaxtui.capture.device_stats import PARTS, describe, read_description
 from jaxtui.values.arrays import Array
+from jaxtui.values.settings import size_setting
 from jaxtui.values.summary import Summary
 
 VARIABLE = "JAXTUI_MAX_COPY"
-_DEFAULT = "2GiB"
 _MAX_CORNER_BYTES = 1 << 20
 # The statistics of an array take about this much, so a smaller one is always sent whole.
-_DESCRIPTION_BYTES = 1 << 10
+_DESCRIPTION_BYTES = 2300
 
 
 def copy_limit() -> int:
-    text = os.environ.get(VARIABLE) or _DEFAULT
-    match = re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(i?))?B?", text.strip(), re.I)
-    if not match:
-        raise ValueError(f"{VARIABLE}={text} is not a size. Write it as 512MiB or 4GB.")
-    power = "_KMGT".index((match[2] or "_").upper())
-    base = 1000 if text.strip().upper().endswith("B") and not match[3] else 1024
-    return int(float(match[1]) * base**power)
+    return size_setting(VARIABLE, "2GiB")
 
 
 @dataclass(frozen=True)
@@ -74,7 +66,7 @@ class Shipment:
             if self.is_whole(position):
                 yield first
             else:
-                description = [next(parts) for _ in range(4)]
+                description = [next(parts) for _ in range(PARTS)]
                 yield Reduced(first, read_description(description, shape, dtype))
 
 

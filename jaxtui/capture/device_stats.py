@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtui.values.arrays import Array
-from jaxtui.values.stats import BINS
-from jaxtui.values.summary import Spread, Summary, unravel
+from jaxtui.values.binning import BINS, FENCE, TRIMMED, trimmed_octaves
+from jaxtui.values.summary import Histogram, Spread, Summary, unravel
 
 # XLA reserves a branch's temporaries on every call, taken or not, so they must stay small.
 _CHUNK = 1 << 20
+_LEAST_OCTAVE, _OCTAVES = -150, 280
+PARTS = 7
+"""How many arrays `describe` returns."""
 
 
 def moments(array: Any, counted: Any = True) -> tuple[Any, Any]:
@@ -51,7 +55,7 @@ def merge(parts: Sequence[tuple[Array, Array]]) -> Summary:
         mean = float(weights @ means)
         deviation = math.sqrt(weights @ (deviations**2 + (means - mean) ** 2))
         low, high = float(measures[:, 0].min()), float(measures[:, 1].max())
-        spread = Spread(low, high, math.ldexp(mean, top), math.ldexp(deviation, top), zeros, ())
+        spread = Spread(low, high, math.ldexp(mean, top), math.ldexp(deviation, top), zeros)
     return Summary(len(parts), finite + nan + inf, nan=nan, inf=inf, spread=spread)
 
 
@@ -74,20 +78,28 @@ def describe(array: Any) -> list[Any]:
 
     starts = jnp.arange(0, len(table), height, dtype=jnp.int32)
     counts, measures, firsts = jax.lax.map(measure, starts)
-    low, high = measures[:, 0].min() / 2, measures[:, 1].max() / 2
+    low, high = _core(table, measures[:, 0].min(), measures[:, 1].max())
 
-    def count_bins(start: Any) -> Any:
+    def count_bins(start: Any) -> tuple[Any, Any]:
         chunk, is_new = chunk_at(start)
-        position = (_real(chunk) / 2 - low) / jnp.where(high > low, high - low, 1)
-        slots = jnp.minimum(position * BINS, BINS - 1).astype(jnp.int32)
-        slots = jnp.where(jnp.isfinite(chunk) & is_new, slots, BINS)
-        return jnp.zeros(BINS + 1, jnp.int32).at[slots.ravel()].add(1)[:BINS]
+        values = _real(chunk)
+        counted = (jnp.isfinite(chunk) & is_new & (values != 0)).ravel().astype(jnp.int32)
+        position = (values / 2 - low / 2) / jnp.where(high > low, high / 2 - low / 2, 1)
+        inside = (position * BINS).clip(0, BINS - 1).astype(jnp.int32) + 1
+        slots = jnp.where(values < low, 0, jnp.where(values > high, BINS + 1, inside))
+        octaves = (jnp.frexp(values)[1] - 1 - _LEAST_OCTAVE).clip(0, _OCTAVES - 1)
+        return (
+            jnp.zeros(BINS + 2, jnp.int32).at[slots.ravel()].add(counted),
+            jnp.zeros(_OCTAVES, jnp.int32).at[octaves.ravel()].add(counted),
+        )
 
-    return [counts, measures, firsts, jax.lax.map(count_bins, starts)]
+    negative = jax.lax.map(lambda start: _count_negative_inf(*chunk_at(start)), starts)
+    bins, octaves = jax.lax.map(count_bins, starts)
+    return [counts, measures, firsts, negative, jnp.stack([low, high]), bins, octaves]
 
 
 def read_description(parts: Sequence[Array], shape: tuple[int, ...], dtype: Any) -> Summary:
-    counts, measures, firsts, bins = parts
+    counts, measures, firsts, negative, core, bins, octaves = parts
     summary = merge([(counts, measures)])
     width = _row_length(shape)
     rows = math.prod(shape) // width
@@ -102,13 +114,42 @@ def read_description(parts: Sequence[Array], shape: tuple[int, ...], dtype: Any)
 
     spread = summary.spread
     if spread:
-        totals = tuple(bins.sum(axis=0, dtype=np.int64).tolist())
-        spread = Spread(
-            spread.low, spread.high, spread.mean, spread.deviation, spread.zeros,
-            totals[:1] if spread.low == spread.high else totals,
-            jnp.issubdtype(dtype, jnp.complexfloating),
-        )  # fmt: skip
-    return Summary(1, summary.elements, 0, summary.nan, summary.inf, 0, first(0), first(1), spread)
+        below, *inside, above = bins.sum(axis=0, dtype=np.int64).tolist()
+        low, high = map(float, core)
+        spread = replace(
+            spread,
+            histogram=Histogram(
+                low, (high / BINS - low / BINS) or 1.0, tuple(inside), below, above
+            ),
+            octaves=trimmed_octaves(octaves.sum(axis=0, dtype=np.int64), _LEAST_OCTAVE),
+            of_magnitudes=jnp.issubdtype(dtype, jnp.complexfloating),
+        )
+    return replace(
+        summary,
+        spread=spread,
+        negative_inf=int(negative.sum()),
+        first_nan=first(0),
+        first_inf=first(1),
+    )
+
+
+def _core(table: Any, low: Any, high: Any) -> tuple[Any, Any]:
+    """The range without its outliers, by the host's rule."""
+    rows, columns = (max(length // 64, 1) for length in table.shape)
+    sample = _real(table[::rows, ::columns]).ravel()
+    sample = jnp.sort(jnp.where(jnp.isfinite(sample) & (sample != 0), sample, jnp.inf))
+    count = jnp.isfinite(sample).sum()
+    cut = jnp.ceil(count * TRIMMED).astype(count.dtype)
+    first, last = sample[cut], sample[jnp.maximum(count - 1 - cut, 0)]
+    width = jnp.where((count >= 8) & (last > first), last - first, jnp.inf)
+    return (
+        jnp.where(low < first - FENCE * width, first - width / 2, low),
+        jnp.where(high > last + FENCE * width, last + width / 2, high),
+    )
+
+
+def _count_negative_inf(chunk: Any, is_new: Any) -> Any:
+    return ((_real(chunk) == -jnp.inf) & is_new).sum(dtype=jnp.int32)
 
 
 def _real(array: Any) -> Any:

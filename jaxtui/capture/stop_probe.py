@@ -40,6 +40,7 @@ class _Call:
     executable: str = ""
     can_edit: bool = True
     notices: tuple[str, ...] = ()
+    launch: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,27 +99,28 @@ class StopProbe:
         can_edit = bool(self.token and self.token.names and not placement.automatic_axes)
         can_edit = can_edit and all(map(shipment.is_whole, range(self.returns)))
         count = self.returns if can_edit else 0
+        receipt = [np.array(True)] * where.follows_receipt
+        unchanged = [*returned[:count], *receipt]
 
         def on_host(position: Array, condition: Array, *packed: Array) -> Sequence[Any]:
             if current_session().is_off:
-                return packed[:count]
+                return [*packed[:count], *receipt]
             copies = [np.asarray(host_copy(array)) for array in packed]
             arrival = self._arrival(batch, shipment, copies, shardings)
             origin = find_origin(sys._getframe())
             device = notices.device_at(placement, int(position))
             caller = origin.caller or launches.caller()
             warnings = notices.about_long_pauses(placement.platform, placement.count)
-            self._stop(
-                _Call(arrival, condition, origin, device, caller, executable, can_edit, warnings)
-            )
-            return arrival.arrays[:count]
+            call = _Call(arrival, condition, origin, device, caller, executable, can_edit, warnings)
+            self._stop(replace(call, launch=launches.current))
+            return [*arrival.arrays[:count], *receipt]
 
         def call() -> list[Any]:
             arguments = [condition, *shipment.pack(arrays)]
-            return call_host(on_host, arguments, returned[:count], placement, self.ordered)
+            return call_host(on_host, arguments, unchanged, placement, self.ordered)
 
-        edited = jax.lax.cond(condition.any(), call, lambda: returned[:count])
-        return edited if can_edit else returned
+        edited = jax.lax.cond(condition.any(), call, lambda: unchanged)
+        return edited if can_edit else [*returned, *edited]
 
     def _shipment(self, batch: Batch, arrays: Sequence[Any]) -> Shipment:
         return Shipment(arrays, [sum(mapped) for mapped in batch.mapped[1:]], self.limit)
@@ -132,7 +134,7 @@ class StopProbe:
     def _stop(self, call: _Call) -> None:
         hit = Hit(
             self.place.filename, self.place.lineno, self.trigger, lambda: self._capture(call),
-            call.origin, self.problems, self.jdb_keywords, plant,
+            call.origin, self.problems, self.jdb_keywords, plant, call.launch,
         )  # fmt: skip
         if not call.origin.compiled:
             with faults_reported():

@@ -1,7 +1,7 @@
 """`jaxtui.watch`: the identity, with a history of a value and of its gradient."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.capture import device_stats, on_device
+from jaxtui.capture import on_device
 from jaxtui.capture.breakpoint import break_at
 from jaxtui.capture.budget import copy_limit
+from jaxtui.capture.reports import report
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.capture.templates import Slots
 from jaxtui.capture.traced_stack import TracedStack
@@ -19,9 +20,7 @@ from jaxtui.engine.threads import is_helper
 from jaxtui.engine.triggers import AN_ARRAY, TROUBLE_WORDS, Trigger
 from jaxtui.jax_internals import arrays, tracing
 from jaxtui.jax_internals.gradient_tap import tap_gradients
-from jaxtui.jax_internals.host_call import call_host
-from jaxtui.jax_internals.lanes import Batch
-from jaxtui.jax_internals.probe import Lowering, bind_probe
+from jaxtui.jax_internals.probe import bind_probe
 from jaxtui.session import current_session
 from jaxtui.values.stop import Stop
 from jaxtui.values.text import error_text
@@ -64,7 +63,7 @@ def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
     constants = [arrays.missing(x, "not captured") if arrays.is_tracer(x) else x for x in leaves]
     stop_backwards = _backward_stop(frame, test) if isinstance(when, str) or when is True else None
 
-    def report(gradients: dict[int, Any], kept: Sequence[Any]) -> None:
+    def on_gradients(gradients: dict[int, Any], kept: Sequence[Any]) -> None:
         _record(name, GRADIENT, list(gradients.values()))
         if stop_backwards:
             by_leaf = {floats[position]: gradient for position, gradient in gradients.items()}
@@ -72,7 +71,7 @@ def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
             stop_backwards(then, with_leaves(by_leaf, [None] * len(constants)))
 
     keep = [leaves[i] for i in numeric] if stop_backwards else []
-    tapped = tap_gradients([leaves[i] for i in floats], keep, report)
+    tapped = tap_gradients([leaves[i] for i in floats], keep, on_gradients)
     pairs = zip(floats, tapped, strict=True)
     return with_leaves({i: new for i, new in pairs if arrays.is_tracer(leaves[i])}, leaves)
 
@@ -128,43 +127,8 @@ def _backward_stop(frame: FrameType, forward: _Test) -> Callable[[Any, Any], Non
     return stop
 
 
-@dataclass(frozen=True)
-class _Recorder:
-    """A probe whose arrays are moments, two for each leaf."""
-
-    name: str
-    subject: str
-    returns: int = 0
-    ordered: bool = False
-
-    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-        return self._record(None, *map(np.asarray, arrays))
-
-    def stage(
-        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
-    ) -> Sequence[Any]:
-        # Each argument of a callback has its price, so all leaves travel as two.
-        counts = jnp.concatenate([array.reshape(-1, 5) for array in arrays[::2]])
-        measures = jnp.concatenate([array.reshape(-1, 4) for array in arrays[1::2]])
-        return call_host(self._record, [counts, measures], [], where.placement, ordered=False)
-
-    def without(self, positions: frozenset[int]) -> None:
-        """A tangent that never gets a value has no history."""
-
-    def _record(self, device: object, *parts: Any) -> Sequence[Any]:
-        summary = device_stats.merge(list(zip(parts[::2], parts[1::2], strict=True)))
-        current_session().breakpoints.watches.record(self.name, self.subject, summary)
-        return ()
-
-
 def _record(name: str, subject: str, leaves: Sequence[Any]) -> None:
-    parts = [part for leaf in leaves for part in _moments(jax.lax.stop_gradient(leaf))]
-    bind_probe(_Recorder(name, subject), True, parts)
-
-
-@jax.jit
-def _moments(array: Any) -> tuple[Any, Any]:
-    return device_stats.moments(array)
+    report(leaves, lambda found, *_: current_session().memory.watches.record(name, subject, found))
 
 
 def _is_number(leaf: Any) -> bool:

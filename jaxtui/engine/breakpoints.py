@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from jaxtui.engine.triggers import ConditionError, Trigger, Verdict, judge_stop
-from jaxtui.engine.watches import Watches
 from jaxtui.values.stop import Stop
 
 _ONCE = "It stops the program for this once only; `condition EXPR` sets another."
@@ -73,7 +72,6 @@ class Breakpoint:
 class Breakpoints:
     def __init__(self) -> None:
         self.detached = False
-        self.watches = Watches()
         self._by_site: dict[tuple[str, int, str | None], Breakpoint] = {}
 
     def __iter__(self) -> Iterator[Breakpoint]:

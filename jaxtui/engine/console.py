@@ -29,15 +29,19 @@ class Console:
 
     @property
     def wants_more(self) -> bool:
-        """A statement has been begun, and the next line continues it."""
-        return bool(self._block)
+        """The next line continues a statement, or answers a question."""
+        return bool(self._block or self.pause.on_yes)
 
     def abandon_block(self) -> None:
         self._block.clear()
+        self.pause.on_yes = None
 
     def run(self, line: str) -> Resume | None:
         """Run one line. Whatever goes wrong is written to the console."""
         try:
+            if self.pause.on_yes:
+                self._answer(line)
+                return None
             found = None if self._block else self.parse(line)
             if found:
                 return found[0].run(self.pause, found[1])
@@ -72,6 +76,13 @@ class Console:
         if command.takes_expression and _parses(argument, "eval"):
             return command, argument
         return None if _parses(line, "exec") or argument[0] == "=" else (command, argument)
+
+    def _answer(self, line: str) -> None:
+        on_yes, self.pause.on_yes = self.pause.on_yes, None
+        if on_yes and line.strip().lower() in ("y", "yes"):
+            on_yes()
+        else:
+            self.pause.say("Nothing was changed.", "dim")
 
     def _python(self, line: str) -> None:
         block, self._block = [*self._block, line], []

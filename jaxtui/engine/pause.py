@@ -1,12 +1,20 @@
 """The state of one stop while somebody looks at it."""
 
 import enum
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from jaxtui.engine.breakpoints import Breakpoint, Breakpoints
+from jaxtui.engine.changes import ABSENT, UNKNOWN
+from jaxtui.engine.memory import Memory
+from jaxtui.engine.models.search import find_models, variables_of
+from jaxtui.engine.models.table import ModelTable
+from jaxtui.engine.node import Node
 from jaxtui.engine.scope import Scope
-from jaxtui.engine.tree import Node, Tree
+from jaxtui.engine.totals import Totals
+from jaxtui.engine.tree import Tree
+from jaxtui.values.chunks import Checkpoint, carry_on
 from jaxtui.values.stop import Frame, Planted, Stop
 from jaxtui.values.text import Line, Role, lines_of
 
@@ -23,20 +31,32 @@ class CommandError(Exception):
 @dataclass(eq=False)
 class Pause:
     stop: Stop
+    """The one on display: `live`, another lane of it, or an earlier stop."""
     breakpoint: Breakpoint
-    breakpoints: Breakpoints
+    memory: Memory
     plant: Callable[[str], Sequence[Planted]] | None = None
     """Adds a breakpoint to the program's code."""
-    # The front end sets these three.
+    # The front end sets these four.
     write: Callable[[Sequence[Line]], None] = lambda lines: None
     interrupted: Callable[[], bool] = lambda: False
     width: int = 100
+    was_seen: bool = True
+    on_yes: Callable[[], None] | None = None
+    """Set while a question waits for its answer."""
     _scopes: dict[int, Scope] = field(default_factory=dict)
     _trees: dict[int, Tree] = field(default_factory=dict)
+    _models: dict[int, ModelTable] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.index = self.stop.opening_index
-        self._as_opened = self.stop
+        self.live = self.stop
+        self.live_number = self.number = self.memory.past.count + 1
+        self.totals = Totals()
+        self._building = threading.Lock()
+
+    @property
+    def breakpoints(self) -> Breakpoints:
+        return self.memory.breakpoints
 
     @property
     def frame(self) -> Frame:
@@ -50,29 +70,61 @@ class Pause:
             )
         return self._scopes[self.index]
 
+    @property
+    def previous(self) -> Stop | None:
+        """What the stop on display is compared with."""
+        kept = self.memory.past.before(self.stop, self.number)
+        return kept.stop if kept else None
+
     def say(self, text: str, role: Role = "plain") -> None:
         self.write(lines_of(text, role))
 
+    def frame_before(self, index: int) -> Frame | None:
+        """The frame of the same function at the previous stop, if it holds that stop's values."""
+        frame, previous = self.stop.frames[index], self.previous
+        candidates = [*previous.frames[index : index + 1], *previous.frames] if previous else []
+        place = frame.filename, frame.qualname
+        found = next((f for f in candidates if (f.filename, f.qualname) == place), None)
+        return None if found is None or found.note or frame.note else found
+
     def tree(self, index: int) -> Tree:
         """A frame's variables, with those assigned at the prompt."""
-        if index not in self._trees:
-            frame = self.stop.frames[index]
-            assigned = self._scopes[index].assigned if index in self._scopes else {}
-            roots = []
-            for name, value in (frame.variables | assigned).items():
-                note = frame.notes.get(name, "")
-                note = "changed here" if name in assigned else note
-                roots.append(Node(str(name), str(name), value, note=note))
-            self._trees[index] = Tree(roots)
-        return self._trees[index]
+        with self._building:
+            if index not in self._trees:
+                self._trees[index] = Tree(self._roots(index), self.totals)
+            return self._trees[index]
+
+    def model_table(self, index: int, checkpoint: Checkpoint = carry_on) -> ModelTable:
+        models, frames = self._models, self.stop.frames
+        if index not in models:
+            found = find_models(variables_of(frames, frames[index], checkpoint))
+            models.setdefault(index, ModelTable(found, self.totals))
+        return models[index]
 
     def select_lane(self, lane: int | None) -> None:
-        opened = self._as_opened
-        self.stop = opened.in_lane(lane)
-        if opened.lanes and lane not in (None, opened.lanes.selected):
-            self.stop = replace(self.stop, reason="", culprit=None)  # It told of the first lane.
-        self._scopes.clear()
-        self._trees.clear()
+        stop = self.live.in_lane(lane)
+        if self.live.lanes and lane not in (None, self.live.lanes.selected):
+            stop = replace(stop, reason="", culprit=None)  # It told of the first lane.
+        self.show(stop, self.index)
+
+    def show(self, stop: Stop, index: int | None = None) -> None:
+        with self._building:
+            self.index = stop.opening_index if index is None else index
+            self.stop = stop
+            self._scopes, self._trees, self._models, self.totals = {}, {}, {}, Totals()
 
     def forget_tree(self) -> None:
+        """Something was run at the prompt, which may have changed a NumPy array in place."""
         self._trees.pop(self.index, None)
+        self.totals = Totals()
+
+    def _roots(self, index: int) -> list[Node]:
+        frame, previous = self.stop.frames[index], self.previous
+        earlier = self.frame_before(index) if previous and previous.lane == self.stop.lane else None
+        assigned = self._scopes[index].assigned if index in self._scopes else {}
+        roots = []
+        for name, value in (frame.variables | assigned).items():
+            note = "changed here" if name in assigned else frame.notes.get(name, "")
+            before = earlier.locals.get(name, ABSENT) if earlier and not note else UNKNOWN
+            roots.append(Node(str(name), str(name), value, note=note, before=before))
+        return roots

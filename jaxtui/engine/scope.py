@@ -119,6 +119,12 @@ class Scope:
             )
         return found
 
+    def globals_in(self, expression: str) -> list[str]:
+        """The global variables that an expression reads."""
+        names, frame = names_in(compile_expression(expression)), self.frame
+        read = [name for name in names if name in frame.globals and name not in frame.locals]
+        return [name for name in read if not is_definition(frame.globals[name])]
+
     def _note_on(self, name: str) -> str:
         if name in self.changed_in_place:
             return "changed at the prompt"

@@ -5,16 +5,18 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
-from jaxtui.engine import views
+from jaxtui.engine import answers, views
 from jaxtui.engine.completion import complete
 from jaxtui.engine.console import Console
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.scope import workbench
 from jaxtui.engine.threads import spawn
+from jaxtui.engine.turns import Dropped, Turns
 from jaxtui.link import messages
 from jaxtui.link.channel import Channel, LinkClosed, readable
+from jaxtui.values.chunks import Checkpoint
 from jaxtui.values.text import error_text
 
 _IDLE_SECONDS = 0.2
@@ -104,6 +106,8 @@ class _Visit:
         self._sources = sources
         self._console = Console(pause)
         self._interrupt = threading.Event()
+        self._turns = Turns()
+        self._latest: dict[type, object] = {}
         self._is_over = False
         self._ending = threading.Lock()
         self.commands = _InOrder(typed_ahead, self._run)
@@ -119,9 +123,10 @@ class _Visit:
         return views.describe(self._pause, self._serial)
 
     def dispatch(self, message: object) -> None:
-        if getattr(message, "stop", self._serial) != self._serial:
+        if _stop_of(message) not in (None, self._serial):
             self._send(messages.Handled())
             return
+        self._latest[type(message)] = message
         match message:
             case messages.Interrupt():
                 for _ in self.commands.drop_all():
@@ -153,7 +158,7 @@ class _Visit:
     def _run(self, message: object) -> None:
         pause, console = self._pause, self._console
         match message:
-            case messages.SelectFrame(self._serial, frame):
+            case messages.SelectFrame(messages.Place(self._serial, frame)):
                 pause.index = frame
             case messages.AskCompletions(text):
                 self._send(messages.Completions(text, *complete(pause, text)))
@@ -172,38 +177,58 @@ class _Visit:
                     return
                 if pause.stop is not stop:
                     self._send(self.announcement())
-                moved_to = None if pause.index == index else pause.index
+                moved_to = None if pause.index == index or pause.stop is not stop else pause.index
                 self._send(messages.Finished(moved_to, console.wants_more))
         self._send(messages.Handled())
 
     def _answer(self, ask: object) -> None:
+        is_background = isinstance(ask, messages.AskSummaries)
+        serial = self._serial
+
+        def is_wanted() -> bool:
+            is_current = not self._is_over and serial == self._serial
+            return is_current and (is_background or self._latest[type(ask)] is ask)
+
         try:
             # A `repr` or a flatten function may use JAX.
-            with workbench().in_use():
-                for answer in self._answers(ask):
-                    self._send(answer)
-        except views.Dropped:
-            return
+            with workbench().in_use(), self._turns.take(not is_background, is_wanted) as checkpoint:
+                if _stop_of(ask) == serial:
+                    self._compute(ask, checkpoint)
+        except Dropped:
+            pass
         except Exception as error:
-            self._pause.say(f"*** A value could not be shown ({error_text(error)}).", "notice")
+            if is_wanted():
+                self._pause.say(f"*** A value could not be shown ({error_text(error)}).", "notice")
         self._send(messages.Handled())
 
-    def _answers(self, ask: object) -> Iterable[object]:
+    def _compute(self, ask: object, checkpoint: Checkpoint) -> None:
+        pause, send = self._pause, self._send
+        checkpoint()
         match ask:
             case messages.AskFrame():
-                return [views.frame_view(self._pause, ask, self._sources)]
+                send(views.frame_view(pause, ask, self._sources, checkpoint))
+            case messages.AskModel():
+                send(views.model_view(pause, ask, checkpoint))
+            case messages.AskLayers():
+                send(messages.LayersView(ask.place, pause.stop.layers))
+            case messages.AskHistory():
+                send(views.history_view(pause, ask))
             case messages.AskSummaries():
-                return views.summaries(self._pause, ask, self._checkpoint)
+                answers.summaries(pause, ask, send, checkpoint)
             case messages.AskCells():
-                return views.cells(self._pause, ask)
-        return ()
-
-    def _checkpoint(self) -> None:
-        if self._is_over:
-            raise views.Dropped
+                answers.cells(pause, ask, send, checkpoint)
+            case messages.AskTiles():
+                answers.tiles(pause, ask, send, checkpoint)
+            case messages.AskFind():
+                answers.find(pause, ask, send, checkpoint)
 
     def _send(self, message: object) -> None:
         # A view goes out regardless: it may carry the only copy of a file's lines.
         if not self._is_over or isinstance(message, messages.FrameView):
             with contextlib.suppress(LinkClosed):  # The listening thread finds that out too.
                 self._channel.send(message)
+
+
+def _stop_of(message: object) -> int | None:
+    place = getattr(message, "place", None)
+    return place.stop if place else None

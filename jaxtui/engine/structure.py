@@ -19,12 +19,12 @@ import numpy as np
 
 from jaxtui.jax_internals.arrays import is_array
 from jaxtui.jax_internals.pytrees import children_of
+from jaxtui.values.chunks import Checkpoint, carry_on
 from jaxtui.values.source import names_in
-from jaxtui.values.stats import Checkpoint, carry_on
-from jaxtui.values.stop import is_definition, own_attributes
+from jaxtui.values.stop import Unkept, is_definition, own_attributes
 
 MAX_DEPTH = 100
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type})
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type, Unkept})
 _RECORDS = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 
 
@@ -112,8 +112,10 @@ class ArrayMapper:
         replace: Callable[[Any], Any],
         split: Callable[[Any], Parts | None] = parts_of,
         copies_all: bool = False,
+        other: Callable[[Any], Any] = lambda value: value,
     ) -> None:
-        self._replace = replace
+        """`other` replaces what is no array and cannot be taken apart."""
+        self._replace, self._other = replace, other
         self._copies_all = copies_all
         self._split = split
         self._done: dict[int, tuple[Any, Any]] = {}
@@ -142,7 +144,7 @@ class ArrayMapper:
         parts = self._split(value)
         # Freeing a copy must not close the original's file or stop its workers.
         if parts is None or hasattr(type(value), "__del__"):
-            return value
+            return self._other(value)
         must_copy = self._copies_all and parts.mutable
         if not may_hold_arrays(parts):
             if not must_copy:

@@ -1,34 +1,27 @@
-"""Describes a stop for the app, and answers its questions about values."""
+"""Describes a stop for the app's panes."""
 
-import math
-import time
-from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
+from jaxtui.engine.answers import summarize_quick_ones
 from jaxtui.engine.commands import COMMANDS
 from jaxtui.engine.pause import Pause
-from jaxtui.engine.tree import Node, Tree
+from jaxtui.engine.tree import rows_of
 from jaxtui.link import messages
-from jaxtui.values import stats
+from jaxtui.values.chunks import Checkpoint
+from jaxtui.values.curves import side_by_side_curves
 from jaxtui.values.source import Source
 from jaxtui.values.stop import Frame, Stop
+from jaxtui.values.summary import PAGE
 from jaxtui.values.text import printable
-
-# What is summarized this quickly goes with the first paint, so that it does not flash in later.
-_FIRST_PAINT_SECONDS = 0.025
-_FIRST_PAINT_ELEMENTS = 1 << 18
 
 _COMMANDS = tuple(
     messages.CommandInfo(c.names[-1], c.usage, c.summary, bool(c.arguments)) for c in COMMANDS
 )
 
 
-class Dropped(Exception):
-    """The result of this work is no longer wanted."""
-
-
 def describe(pause: Pause, serial: int) -> messages.Paused:
     stop = pause.stop
+    extras = {"layers": stop.layers, "history": pause.live.curves, "display": pause.memory.displays}
     return messages.Paused(
         serial,
         stop.header,
@@ -41,6 +34,9 @@ def describe(pause: Pause, serial: int) -> messages.Paused:
         _COMMANDS,
         stop.lanes.overview if stop.lanes else "",
         stop.pair or (),
+        stop.reason.lower().startswith(("nan ", "inf ", "nonfinite ")),
+        (pause.number, pause.live_number),
+        [name for name, content in extras.items() if content],
     )
 
 
@@ -61,44 +57,51 @@ class SourceIds:
         return self._count, [printable(line) for line in source.lines]
 
 
-def frame_view(pause: Pause, ask: messages.AskFrame, sources: SourceIds) -> messages.FrameView:
-    frame, tree = pause.stop.frames[ask.frame], pause.tree(ask.frame)
-    shown = dict(ask.shown)
-    _summarize_quick_ones(tree, [node for node, _ in tree.visible(shown)])
-    rows = tree.rows(shown)
-    roots = {row.name: row for row in rows if len(row.path) == 1}
+def frame_view(
+    pause: Pause, ask: messages.AskFrame, sources: SourceIds, checkpoint: Checkpoint
+) -> messages.FrameView:
+    frame, tree = pause.stop.frames[ask.place.frame], pause.tree(ask.place.frame)
+    visible = tree.visible(dict(ask.shown), ask.lens, checkpoint)
+    summarize_quick_ones(tree, [node for node, *_ in visible[:PAGE]])
+    roots = {root.name: root for root in tree.roots}
     annotations = [
         messages.Annotation(found.lineno, row, found.certain)
         for found in frame.source.assignments(frame.function, frame.lineno)
-        if (row := roots.get(found.name))
-        and not row.note
+        if found.name in roots
+        and not (row := roots[found.name].row()).note
         and (row.shape is not None or row.children)
     ]
     breakpoints = [
         p.lineno for p in pause.breakpoints if p.enabled and p.filename == frame.filename
     ]
+    rows = list(rows_of(visible))
     source_id, lines = sources.send(frame.source)
     return messages.FrameView(
-        ask.stop, ask.frame, rows, annotations, breakpoints, source_id, frame.source.note, lines
+        ask.place, rows, annotations, breakpoints, source_id, frame.source.note, lines
     )
 
 
-def summaries(
-    pause: Pause, ask: messages.AskSummaries, checkpoint: stats.Checkpoint
-) -> Iterator[messages.Summarized]:
-    tree = pause.tree(ask.frame)
-    for node in sorted(filter(None, map(tree.node, ask.paths)), key=_cost):
-        summary = tree.summarize(node, checkpoint)
-        if tree is pause.tree(ask.frame):
-            yield messages.Summarized(ask.stop, ask.frame, node.path, summary)
+def model_view(pause: Pause, ask: messages.AskModel, checkpoint: Checkpoint) -> messages.ModelView:
+    table = pause.model_table(ask.place.frame, checkpoint)
+    entries = table.visible(set(ask.toggled))
+    top = max(min(ask.top, len(entries) - ask.height), 0)
+    window = entries[top : top + ask.height]
+    summarize_quick_ones(table.tree, [node for entry, _ in window for node in entry.nodes])
+    rows = [table.row(*pair) for pair in window]
+    return messages.ModelView(ask.place, len(entries), top, rows, table.titles, table.has_gradient)
 
 
-def cells(pause: Pause, ask: messages.AskCells) -> Iterator[messages.Cells]:
-    node = pause.tree(ask.frame).node(ask.path)
-    array = node.contents() if node else None
-    if array is not None:
-        window = stats.window(array, ask.top, ask.left, ask.height, ask.width)
-        yield messages.Cells(ask.stop, ask.frame, ask.path, window)
+def history_view(pause: Pause, ask: messages.AskHistory) -> messages.HistoryView:
+    """The charts are drawn here: their lines are smaller than their records."""
+    names: dict[str, bool] = {}
+    for curve in pause.live.curves:
+        name = printable(curve.name)
+        names[name] = names.get(name, False) or curve.first_trouble is not None
+    opening = max(names, key=lambda name: (name == pause.live.name, names[name]), default="")
+    selected = ask.name if ask.name in names else opening
+    curves = [curve for curve in pause.live.curves if printable(curve.name) == selected]
+    lines = side_by_side_curves(curves, ask.width, ask.height)
+    return messages.HistoryView(ask.place, list(names.items()), selected, lines)
 
 
 def _coordinates(stop: Stop) -> list[str]:
@@ -114,22 +117,3 @@ def _frame_info(frame: Frame) -> messages.FrameInfo:
     return messages.FrameInfo(
         function, printable(frame.filename), frame.lineno, frame.library, frame.note
     )
-
-
-def _cost(node: Node) -> float:
-    return math.prod(getattr(node.value, "shape", ())) if node.is_array else math.inf
-
-
-def _summarize_quick_ones(tree: Tree, nodes: list[Node]) -> None:
-    deadline = time.monotonic() + _FIRST_PAINT_SECONDS
-
-    def checkpoint() -> None:
-        if time.monotonic() > deadline:
-            raise Dropped
-
-    try:
-        for node in sorted(nodes, key=_cost):
-            if not _FIRST_PAINT_ELEMENTS < _cost(node) < math.inf and node.row().pending:
-                tree.summarize(node, checkpoint)
-    except Dropped:
-        return

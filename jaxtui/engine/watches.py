@@ -4,14 +4,14 @@ import threading
 from collections import deque
 from dataclasses import dataclass, field
 
-from jaxtui.values.summary import Summary
+from jaxtui.values.summary import Curve, Summary
 
 MAX_ENTRIES = 1000
 MAX_SERIES = 2000
 
 
 @dataclass
-class Series:
+class _Series:
     entries: deque[Summary] = field(default_factory=lambda: deque(maxlen=MAX_ENTRIES))
     count: int = 0
     """How many there have been, those that were dropped included."""
@@ -20,22 +20,22 @@ class Series:
 
 class Watches:
     def __init__(self) -> None:
-        self._series: dict[tuple[str, str], Series] = {}
+        self._series: dict[tuple[str, str], _Series] = {}
         self._lock = threading.Lock()
 
     def record(self, name: str, subject: str, summary: Summary) -> None:
         with self._lock:
             if (name, subject) not in self._series and len(self._series) == MAX_SERIES:
                 del self._series[next(iter(self._series))]  # The names keep changing.
-            series = self._series.setdefault((name, subject), Series())
-            if series.first_trouble is None and (summary.nan or summary.inf):
+            series = self._series.setdefault((name, subject), _Series())
+            if series.first_trouble is None and summary.is_troubled:
                 series.first_trouble = series.count
             series.entries.append(summary)
             series.count += 1
 
-    def copy(self) -> dict[tuple[str, str], Series]:
+    def curves(self) -> tuple[Curve, ...]:
         with self._lock:
-            return {
-                key: Series(series.entries.copy(), series.count, series.first_trouble)
-                for key, series in self._series.items()
-            }
+            return tuple(
+                Curve(*key, one.count - len(one.entries), tuple(one.entries), one.first_trouble)
+                for key, one in self._series.items()
+            )

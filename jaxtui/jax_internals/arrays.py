@@ -72,6 +72,13 @@ def read(array: Any) -> Array | Missing:
     return missing(array, reason)
 
 
+def is_on_host(array: Any) -> bool:
+    """Whether reading this array copies nothing."""
+    if not isinstance(array, jax.Array) or why_unreadable(array):
+        return True
+    return [device.platform for device in array.devices()] == ["cpu"]
+
+
 def missing(array: Any, reason: str) -> Missing:
     return Missing(tuple(getattr(array, "shape", ())), getattr(array, "dtype", "?"), reason)
 
@@ -145,7 +152,7 @@ class Workbench:
 
     def adopt(self, array: Any) -> Any:
         """Return a JAX array's twin on this device. The program's NumPy arrays stay as they are."""
-        if type(array) is Sampled:
+        if type(array) is Sampled and array.slice is not None:
             return replace(array, slice=self.adopt(array.slice))
         if not (isinstance(array, jax.Array) or is_tracer(array) or type(array) is HostCopy):
             return array

@@ -20,6 +20,12 @@ class Launches:
 
     def __init__(self) -> None:
         self._waiting: list[FrameType] = []
+        self._count = 0
+
+    @property
+    def current(self) -> tuple[int, int]:
+        """The executable, and the number of its latest call."""
+        return id(self), self._count
 
     @staticmethod
     def of_module(module: Any) -> "Launches":
@@ -46,6 +52,7 @@ def _wait_after_launches() -> None:
         launches = _find(self.keepalive)
         if launches is None:
             return launch(self, *arguments)
+        launches._count += 1
         launches._waiting.append(sys._getframe())
         try:
             results = launch(self, *arguments)

@@ -3,6 +3,8 @@
 Its operands are a condition and arrays. It returns the first few of the arrays.
 """
 
+import functools
+import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -10,10 +12,13 @@ import jax
 import numpy as np
 from jax._src import config, core, dispatch
 from jax._src.interpreters import ad, batching, mlir
+from jax._src.lib.mlir import ir
 
 from jaxtui.jax_internals.host_call import Placement, effect_of, placement_of
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.launches import Launches
+
+_lowering = threading.local()
 
 
 class Probe(Protocol):
@@ -29,16 +34,21 @@ class Probe(Protocol):
     def stage(
         self, batch: Batch, condition: Any, arrays: Sequence[Any], where: "Lowering"
     ) -> Sequence[Any]:
-        """Do the same in JAX operations, which are compiled into the program."""
+        """Do the same in JAX operations, which are compiled into the program.
+
+        A result beyond those that it returns is a receipt: a true boolean from the host, for
+        which the next probe in this block waits.
+        """
 
     def without(self, positions: frozenset[int]) -> "Probe | None":
         """The same probe, for when these arrays turn out to have no value."""
 
 
 class Lowering:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, follows_receipt: bool) -> None:
         self._module = context.module_context
         self.placement: Placement = placement_of(context)
+        self.follows_receipt = follows_receipt
         self.name: str = self._module.module.operation.attributes["sym_name"].value
 
     def launches(self) -> Launches:
@@ -62,19 +72,27 @@ def _abstract(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> Any:
 
 
 def _lower(context: Any, *operands: Any, probe: Probe, batch: Batch) -> Any:
-    where = Lowering(context)
+    # XLA orders callbacks by their data alone, but reports and stops must keep their order.
+    if getattr(_lowering, "module", None) is not context.module_context.module:
+        _lowering.module, _lowering.receipts = context.module_context.module, {}
+    receipts = _lowering.receipts
+    block = ir.InsertionPoint.current.block
+    due = receipts.get(block, [])
+    where = Lowering(context, bool(due))
 
-    def staged(condition: Any, *arrays: Any) -> list[Any]:
-        return list(probe.stage(batch, condition, arrays, where))
+    def staged(condition: Any, *rest: Any) -> list[Any]:
+        condition = functools.reduce(jax.numpy.logical_and, rest[len(operands) - 1 :], condition)
+        return list(probe.stage(batch, condition, rest[: len(operands) - 1], where))
 
     # The program's types were checked when it was traced. Ours mix values that vary across
     # devices with values that do not.
     plain = [_without_varying_axes(aval) for aval in context.avals_in]
-    inner = context.replace(avals_in=plain)
+    inner = context.replace(avals_in=[*plain, *[core.ShapedArray((), np.dtype(bool))] * len(due)])
     with config._check_vma(False):
-        results = mlir.lower_fun(staged)(inner, *operands)
+        results = mlir.lower_fun(staged)(inner, *operands, *due)
     context.set_tokens_out(inner.tokens_out)
-    return results
+    receipts[block] = results[probe.returns :] or due
+    return results[: probe.returns]
 
 
 def _without_varying_axes(aval: Any) -> Any:

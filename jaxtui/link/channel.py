@@ -10,12 +10,12 @@ import threading
 from typing import Any
 
 from jaxtui.link import messages
-from jaxtui.values import summary
+from jaxtui.values import plane, summary
 
 _LENGTH = struct.Struct("!I")
 _TYPES = {
     name: kind
-    for module in (messages, summary)
+    for module in (messages, plane, summary)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind)
 }

@@ -6,7 +6,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jaxtui.values.summary import Path, Row, Summary, Window
+from jaxtui.values.plane import Plane
+from jaxtui.values.summary import Index, Layer, Lens, ModelRow, Path, Row, Summary
 from jaxtui.values.text import Line
 
 
@@ -34,6 +35,77 @@ class Annotation:
     certain: bool
 
 
+@dataclass(frozen=True)
+class Place:
+    """The tree that a path belongs to."""
+
+    stop: int
+    frame: int
+    in_model: bool = False
+
+
+# The app's questions. Of most kinds only the latest is answered.
+
+
+@dataclass(frozen=True)
+class AskFrame:
+    place: Place
+    shown: Sequence[tuple[Path, int]]
+    lens: Lens
+
+
+@dataclass(frozen=True)
+class AskModel:
+    place: Place
+    toggled: Sequence[Path]
+    top: int
+    height: int
+
+
+@dataclass(frozen=True)
+class AskLayers:
+    place: Place
+
+
+@dataclass(frozen=True)
+class AskHistory:
+    place: Place
+    name: str
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class AskSummaries:
+    place: Place
+    paths: Sequence[Path]
+
+
+@dataclass(frozen=True)
+class AskCells:
+    place: Place
+    path: Path
+    plane: Plane
+
+
+@dataclass(frozen=True)
+class AskTiles:
+    place: Place
+    path: Path
+    plane: Plane
+    block: tuple[int, int]
+    as_picture: bool
+
+
+@dataclass(frozen=True)
+class AskFind:
+    place: Place
+    path: Path
+    plane: Plane
+    target: str
+    """The "peak" of the plane; the array's "min" or "max"; or the next "trouble" after it."""
+
+
 # From the program.
 
 
@@ -51,14 +123,18 @@ class Paused:
     lanes: str
     """Which lanes met the condition, if there are lanes."""
     pair: Sequence[str]
+    is_trouble: bool
+    position: tuple[int, int]
+    """This stop's number, and that of the one at which the program is paused."""
+    extras: Sequence[str]
+    """Which of "layers", "history" and "display" have something to show."""
 
 
 @dataclass(frozen=True)
 class FrameView:
     """The answer to `AskFrame`."""
 
-    stop: int
-    frame: int
+    place: Place
     rows: Sequence[Row]
     annotations: Sequence[Annotation]
     breakpoints: Sequence[int]
@@ -69,19 +145,55 @@ class FrameView:
 
 
 @dataclass(frozen=True)
+class ModelView:
+    place: Place
+    total: int
+    top: int
+    rows: Sequence[ModelRow]
+    beside: Sequence[str]
+    has_gradient: bool
+
+
+@dataclass(frozen=True)
+class LayersView:
+    place: Place
+    layers: Sequence[Layer]
+
+
+@dataclass(frozen=True)
+class HistoryView:
+    place: Place
+    names: Sequence[tuple[str, bool]]
+    """Each watch, and whether it has met a NaN or an inf."""
+    selected: str
+    lines: Sequence[Line]
+
+
+@dataclass(frozen=True)
 class Summarized:
-    stop: int
-    frame: int
+    place: Place
     path: Path
     summary: Summary
 
 
 @dataclass(frozen=True)
 class Cells:
-    stop: int
-    frame: int
-    path: Path
-    window: Window
+    ask: AskCells
+    cells: Sequence[Sequence[str]]
+    """Every digit that the dtype holds."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    ask: AskTiles
+    channels: Sequence[Sequence[Sequence[float]]]
+
+
+@dataclass(frozen=True)
+class Found:
+    ask: AskFind
+    index: Index | None
+    text: str
 
 
 @dataclass(frozen=True)
@@ -128,31 +240,6 @@ class Release:
 
 
 @dataclass(frozen=True)
-class AskFrame:
-    stop: int
-    frame: int
-    shown: Sequence[tuple[Path, int]]
-
-
-@dataclass(frozen=True)
-class AskSummaries:
-    stop: int
-    frame: int
-    paths: Sequence[Path]
-
-
-@dataclass(frozen=True)
-class AskCells:
-    stop: int
-    frame: int
-    path: Path
-    top: int
-    left: int
-    height: int
-    width: int
-
-
-@dataclass(frozen=True)
 class AskCompletions:
     text: str
 
@@ -167,8 +254,7 @@ class RunLine:
 
 @dataclass(frozen=True)
 class SelectFrame:
-    stop: int
-    frame: int
+    place: Place
 
 
 @dataclass(frozen=True)

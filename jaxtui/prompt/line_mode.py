@@ -63,6 +63,8 @@ def _announce(pause: Pause) -> None:
         pause.say(notice)
     if pause.frame is not place:
         pause.write([title(pause.frame)])
+    if pause.memory.displays:
+        Console(pause).run("display")
 
 
 def _read(prompt: str, source: TextIO | None) -> str | None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtui.engine.breakpoints import Breakpoints
+from jaxtui.engine.memory import Memory
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.quitting import Quitting
 from jaxtui.engine.triggers import Trigger
@@ -32,13 +32,16 @@ class Hit:
     problems: Sequence[str] = ()
     jdb_keywords: dict[str, Any] | None = None
     plant: Callable[[str], Sequence[Planted]] | None = None
+    launch: tuple[int, int] | None = None
 
 
 class Session:
-    def __init__(self, show: Callable[[Pause], Resume] | None = None) -> None:
-        self._show = show
+    def __init__(self, show: Callable[[Pause], Resume] | None = None, keeps: bool = True) -> None:
+        """`show` takes the place of the front ends. `keeps` is whether there are earlier stops."""
+        self._show, self._keeps = show, keeps
         self._front_ends = FrontEnds()
-        self.breakpoints = Breakpoints()
+        self.memory = Memory()
+        self.breakpoints = self.memory.breakpoints
         self._hints_given: set[str] = set()
         self._turn = threading.Lock()
         self._quitting: Quitting | None = None
@@ -75,11 +78,20 @@ class Session:
             return Resume.CONTINUE
         hints = [hint for hint in stop.hints if hint not in self._hints_given]
         self._hints_given.update(hints)
-        stop = replace(stop, notices=(*stop.notices, *hints))
-        pause = Pause(stop, point, self.breakpoints, hit.plant)
-        if self._show:
-            return self._show(pause)
-        return self._front_ends.show(pause, hit.jdb_keywords)
+        stop = replace(
+            stop,
+            notices=(*stop.notices, *hints),
+            curves=self.memory.watches.curves(),
+            layers=self.memory.layers.snapshot(hit.launch),
+        )
+        pause = Pause(stop, point, self.memory, hit.plant)
+        resume = self._show(pause) if self._show else self._front_ends.show(pause, hit.jdb_keywords)
+        if resume is Resume.CONTINUE and self._keeps and pause.was_seen:
+            try:
+                self.memory.past.keep(stop)
+            except Exception as error:
+                warn(f"could not keep this stop for later ({error_text(error)}).")
+        return resume
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from jaxtui.link.terminal import Terminal
 from jaxtui.prompt.jdb import run_as_jdb
 from jaxtui.prompt.line_mode import run_line_mode
 from jaxtui.session.app import App
-from jaxtui.values.modes import MODES
+from jaxtui.values.settings import MODES
 
 
 class FrontEnds:
@@ -54,6 +54,7 @@ class FrontEnds:
 
     def _pass_by(self, pause: Pause) -> Resume:
         """Nobody could answer a prompt, and the end of its input would end the job."""
+        pause.was_seen = False
         for notice in pause.stop.notices:
             warn(notice)
         if pause.breakpoint.is_news("no terminal"):

@@ -85,16 +85,14 @@ class DebuggerApp(App[None]):
         browser, console = self.main.browser, self.main.console
         match heard.message:
             case messages.Paused() as paused:
-                if not self._is_paused:  # Else it is the same stop, in another lane.
+                if is_new := not self._is_paused:  # Else it is another lane, or an earlier stop.
                     self._is_paused, self._unanswered = True, 0
                     console.write([[(f"{paused.header} {paused.lanes}".strip(), "dim")]])
                     browser.point_at(paused)
                 browser.open(paused)
+                if is_new and "display" in paused.extras:
+                    console.run_line("display")
                 self._wait_for("")
-            case messages.FrameView() | messages.Summarized() | messages.Cells() as answer:
-                browser.receive(answer)
-                if not browser.is_behind:
-                    self._take_terminal()
             case messages.Started(line):
                 console.started(line)
                 self._wait_for("working… ctrl+c interrupts")
@@ -120,6 +118,10 @@ class DebuggerApp(App[None]):
                 if isinstance(self._driver, LendableDriver):
                     self._driver.hand_back()
                 self._send(messages.Released())
+            case answer:
+                browser.receive(answer)
+                if not browser.is_behind:
+                    self._take_terminal()
 
     def action_interrupt(self) -> None:
         if not self._is_paused and isinstance(self._driver, LendableDriver):

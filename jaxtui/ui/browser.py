@@ -1,19 +1,21 @@
-"""Keeps the frames, source, variables, histogram and grid on one stop and one frame."""
+"""Keeps all the panes that show values on one stop and one frame."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from textual.content import Content
-from textual.geometry import Region
 
 from jaxtui.link import messages
+from jaxtui.link.messages import Place
 from jaxtui.ui.panes.frames import FramesPane
-from jaxtui.ui.panes.grid import GridPane
-from jaxtui.ui.panes.histogram import HistogramPane
+from jaxtui.ui.panes.history import HistoryPane
+from jaxtui.ui.panes.layers import LayersPane
+from jaxtui.ui.panes.model import ModelPane
 from jaxtui.ui.panes.source import SourcePane
 from jaxtui.ui.panes.variables import VariablesPane
-from jaxtui.values.summary import Path, Row
+from jaxtui.ui.viewer import Viewer
+from jaxtui.values.summary import NO_LENS, Lens, Path, Row
 
 
 class Browser:
@@ -23,14 +25,20 @@ class Browser:
         self.frames = FramesPane(self.select_frame)
         self.source = SourcePane()
         self.variables = VariablesPane(self._select_row, self._show_children, self._need_summaries)
-        self.histogram = HistogramPane()
-        self.grid = GridPane(self._need_cells)
+        self.model = ModelPane(
+            send, self._show_selection, lambda rows: self._need_summaries(rows, True)
+        )
+        self.layers = LayersPane(send)
+        self.history = HistoryPane(send)
+        self.viewer = Viewer(send)
         self.paused: messages.Paused | None = None
+        self.lens = NO_LENS
         self._frame = 0
         self.on_display: tuple[messages.Paused, int] | None = None
         """The stop and frame that the panes show. They lag until the program has answered."""
+        self._in_model = False
         self._annotations: Sequence[messages.Annotation] = ()
-        self._asked: set[Path] = set()
+        self._asked: set[tuple[bool, Path]] = set()
         self._values_changed = False
         # Per function, so that a loop's next stop opens as the last one was left.
         self._shown: defaultdict[object, dict[Path, int]] = defaultdict(dict)
@@ -58,7 +66,7 @@ class Browser:
 
     def select_frame(self, frame: int) -> None:
         if self.paused and frame != self._frame:
-            self._send(messages.SelectFrame(self.paused.stop, frame))
+            self._send(messages.SelectFrame(Place(self.paused.stop, frame)))
             self.follow(frame)
 
     def follow(self, frame: int) -> None:
@@ -67,47 +75,78 @@ class Browser:
             self.frames.show(self.paused.frames, frame)
         self.reload()
 
+    def look_through(self, lens: Lens) -> None:
+        if lens != self.lens:
+            self.lens = lens
+            self.reload(values_changed=False)
+            self._changed()
+
+    def select_from(self, is_model: bool) -> None:
+        """Say which tab's cursor the array views follow."""
+        if is_model != self._in_model:
+            self._in_model = is_model
+            self._show_selection()
+
     def reload(self, values_changed: bool = True) -> None:
         self._values_changed |= values_changed
         if self.paused:
-            shown = list(self._shown[self._function].items())
-            self._send(messages.AskFrame(self.paused.stop, self._frame, shown))
+            shown = list(self._shown[self._shown_key].items())
+            self._send(messages.AskFrame(Place(self.paused.stop, self._frame), shown, self.lens))
 
     def stop_waiting(self) -> None:
         """The program is slow to answer: show nothing, rather than the values of another frame."""
         if self.paused and self.is_behind:
-            empty = messages.FrameView(self.paused.stop, self._frame, (), (), (), 0, "reading…", ())
-            self._display(self.paused, empty, "reading…")
+            place = Place(self.paused.stop, self._frame)
+            self._display(
+                self.paused, messages.FrameView(place, (), (), (), 0, "reading…", ()), "reading…"
+            )
+        self.model.drop_stale()
 
-    def receive(self, message: messages.FrameView | messages.Summarized | messages.Cells) -> None:
-        if isinstance(message, messages.FrameView) and message.source_lines is not None:
-            self.source.add_file(message.source_id, message.source_lines)
-        if not self.paused or (message.stop, message.frame) != (self.paused.stop, self._frame):
-            return
-        selected = self.variables.selected
+    def receive(self, message: object) -> None:
         match message:
             case messages.FrameView():
-                self._display(self.paused, message, "No variables in this frame.")
-            case messages.Summarized(path=path, summary=summary) if not self.is_behind:
-                self.variables.set_summary(path, summary)
-                self._annotate()
-                if selected and selected.path[1:] == path[1:]:
-                    self._show_selection()
-            case messages.Cells(path=path, window=window) if selected and selected.path == path:
-                self.grid.set_cells(window)
+                if message.source_lines is not None:
+                    self.source.add_file(message.source_id, message.source_lines)
+                if self.paused and message.place == Place(self.paused.stop, self._frame):
+                    is_all = not (self.lens.words or self.lens.only_trouble)
+                    empty = "No variables in this frame." if is_all else "Nothing matches."
+                    self._display(self.paused, message, empty)
+            case messages.Summarized() if message.place == self._place(message.place.in_model):
+                self._summarized(message)
+            case messages.ModelView():
+                self._asked = {asked for asked in self._asked if not asked[0]}
+                self.model.receive(message)
+            case messages.LayersView():
+                self.layers.receive(message)
+            case messages.HistoryView():
+                self.history.receive(message)
+            case messages.Cells() | messages.Tiles() | messages.Found():
+                self.viewer.receive(message)
 
     @property
     def _function(self) -> object:
         frame = self.paused.frames[self._frame] if self.paused else None
         return frame and (frame.filename, frame.function)
 
+    @property
+    def _shown_key(self) -> object:
+        """A filter opens the tree in its own way."""
+        return self._function, self.lens.words, self.lens.only_trouble
+
+    def _place(self, in_model: bool) -> Place:
+        stop, frame = (self.on_display[0].stop, self.on_display[1]) if self.on_display else (-1, 0)
+        return Place(stop, frame, in_model)
+
     def _display(self, paused: messages.Paused, view: messages.FrameView, placeholder: str) -> None:
-        is_new = self.is_behind
-        self.on_display = paused, view.frame
+        is_new, frame = self.is_behind, view.place.frame
+        self.on_display = paused, frame
         self._annotations, self._asked = view.annotations, set()
         if is_new:
-            self.frames.show(paused.frames, view.frame)
-        self.source.show(view.source_id, paused.frames[view.frame].lineno, view.source_note)
+            self.frames.show(paused.frames, frame)
+            self.model.show(self._place(in_model=True))
+            self.layers.show(view.place)
+            self.history.show(view.place)
+        self.source.show(view.source_id, paused.frames[frame].lineno, view.source_note)
         self.source.breakpoints = view.breakpoints
         note = view.source_note if view.source_id else ""
         self.source.border_subtitle = Content.styled(note, "$role-notice")
@@ -119,13 +158,27 @@ class Browser:
         self._values_changed = False
         self._changed()
 
+    def _summarized(self, message: messages.Summarized) -> None:
+        path, summary = message.path, message.summary
+        if message.place.in_model:
+            self.model.set_summary(path, summary)
+        else:
+            self.variables.set_summary(path, summary)
+            pending = summary.progress is not None
+            self._annotations = [
+                replace(one, row=replace(one.row, summary=summary, pending=pending))
+                if one.row.path == path
+                else one
+                for one in self._annotations
+            ]
+            if len(path) == 1:
+                self._annotate()
+        if any(row.path == path for row in self._selection()[1]):
+            self._show_selection()
+
     def _annotate(self) -> None:
-        current = [
-            replace(found, row=self.variables.row(found.row.path) or found.row)
-            for found in self._annotations
-        ]
-        self._need_summaries([found.row for found in current])
-        self.source.annotate(current)
+        self._need_summaries([found.row for found in self._annotations])
+        self.source.annotate(self._annotations)
 
     def _select_row(self, row: Row) -> None:
         if not self.is_behind:
@@ -133,45 +186,36 @@ class Browser:
         self._show_selection()
 
     def _show_selection(self, is_new_value: bool = False) -> None:
-        row = self.variables.selected
-        rows = self._with_counterpart(row) if row else []
-        self.histogram.show(rows)
-        self.grid.show(row, is_new_value)
-        self._need_summaries(rows)
-        label = Content("")
-        if row and not row.is_more:
-            label = Content.assemble((row.expression, "$role-name"), " ", (row.type, "$role-type"))
-        self.histogram.border_subtitle = self.grid.border_subtitle = label
+        row, together = self._selection()
+        self.viewer.show(self._place(self._in_model), row, together, is_new_value)
+        self._need_summaries(together, self._in_model)
 
-    def _with_counterpart(self, row: Row) -> list[Row]:
-        """A watched value and its gradient are seen together, leaf by leaf."""
-        pair = self.on_display[0].pair if self.on_display else ()
-        if row.path[0] not in pair:
-            return [row]
-        return list(filter(None, (self.variables.row((name, *row.path[1:])) for name in pair)))
+    def _selection(self) -> tuple[Row | None, list[Row]]:
+        """A value and its gradient are seen together, leaf by leaf."""
+        if self._in_model:
+            entry, view = self.model.selected, self.model.view
+            if entry is None or view is None:
+                return None, []
+            has_chart = view.has_gradient and entry.row.shape
+            return entry.row, [entry.row, *filter(None, entry.beside[:1] if has_chart else ())]
+        row, pair = self.variables.selected, self.on_display[0].pair if self.on_display else ()
+        if row is None or row.path[0] not in pair:
+            return row, [row] if row else []
+        return row, list(filter(None, (self.variables.row((name, *row.path[1:])) for name in pair)))
 
     def _show_children(self, path: Path, count: int) -> None:
         if not self.is_behind and (row := self.variables.selected):
             self._cursors[self._function] = row.path
             pair = self.on_display[0].pair if self.on_display else ()
             for root in pair if path[0] in pair else path[:1]:
-                self._shown[self._function][root, *path[1:]] = count
+                self._shown[self._shown_key][root, *path[1:]] = count
             self.reload(values_changed=False)
 
-    def _need_summaries(self, rows: Sequence[Row]) -> None:
-        paths = [row.path for row in rows if row.pending and row.path not in self._asked]
-        if paths and self.on_display:
-            self._asked.update(paths)
-            self._send(messages.AskSummaries(self.on_display[0].stop, self.on_display[1], paths))
-
-    def _need_cells(self, row: Row, area: Region) -> None:
-        if self.on_display:
-            paused, frame = self.on_display
-            self._send(
-                messages.AskCells(
-                    paused.stop, frame, row.path, area.y, area.x, area.height, area.width
-                )
-            )
+    def _need_summaries(self, rows: Sequence[Row], in_model: bool = False) -> None:
+        wanted = {(in_model, row.path): None for row in rows if row.pending}
+        if paths := [key[1] for key in wanted if key not in self._asked]:
+            self._asked.update(wanted)
+            self._send(messages.AskSummaries(self._place(in_model), paths))
 
 
 def _first_look(view: messages.FrameView) -> Path:

@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen, Screen
 
 from jaxtui.link.messages import CommandInfo
-from jaxtui.ui.keys import KEYS
+from jaxtui.ui.keys import GROUPS, KEYS
 from jaxtui.ui.lines import LineView
 from jaxtui.values.text import Line, fit
 
@@ -20,9 +20,7 @@ class HelpText(LineView):
         self.border_title = "Help"
         self.border_subtitle = "↑ ↓ scroll · esc close"
         self._lines: list[Line] = [
-            [(" Keys", "name")],
-            *(_entry(key.label, key.summary) for key in KEYS),
-            [],
+            *(line for title in GROUPS for line in _group(title)),
             [(" Console", "name"), ("  Any other line is Python, with jnp and np.", "dim")],
             *(_entry(command.usage, command.summary) for command in commands),
         ]
@@ -61,6 +59,10 @@ def palette(screen: Screen[None], commands: Sequence[CommandInfo]) -> Iterator[S
         # The palette reads its entries as markup.
         usage = command.usage.replace("[", r"\[")
         yield SystemCommand(usage, command.summary, partial(screen.run_action, action))
+
+
+def _group(title: str) -> list[Line]:
+    return [[(f" {title}", "name")], *(_entry(key.label, key.summary) for key in GROUPS[title]), []]
 
 
 def _entry(name: str, summary: str) -> Line:

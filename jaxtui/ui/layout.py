@@ -1,14 +1,16 @@
 """Where the panes go. Panes that share a slot are its tabs, and a small screen has fewer slots."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from textual.content import Content
 from textual.geometry import Size
 from textual.style import Style
 from textual.widget import Widget
 
-_WIDE = (("frames",), ("source",), ("variables",), ("histogram", "grid"), ("console", "output"))
-_NARROW = (("source", "frames"), ("variables", "histogram", "grid"), ("console", "output"))
+LISTS = ("variables", "model", "layers", "history")
+VIEWS = ("histogram", "grid", "heatmap")
+_WIDE = (("frames",), ("source",), LISTS, VIEWS, ("console", "output"))
+_NARROW = (("source", "frames"), (*LISTS, *VIEWS), ("console", "output"))
 _WIDE_FROM = 100
 
 
@@ -17,7 +19,9 @@ class Layout:
         self._panes = panes
         self._slots: tuple[tuple[str, ...], ...] = _WIDE
         # The most recently shown pane of a slot is the one in front.
-        self._recent = ["frames", "output", "grid", "histogram", "console", "source", "variables"]
+        in_front = ["grid", "histogram", "console", "source", "variables"]
+        self._recent = [*(name for name in panes if name not in in_front), *in_front]
+        self._empty: Collection[str] = ("layers", "history")
         self._zoomed: str | None = None
         self._badges: dict[str, str] = {}
         self._titles: dict[str, Content] = {}
@@ -32,7 +36,16 @@ class Layout:
 
     @property
     def order(self) -> list[str]:
-        return [name for slot in self._slots for name in slot]
+        return [name for slot in self._slots for name in self._tabs(slot)]
+
+    def latest_of(self, names: Collection[str]) -> str:
+        return max(names, key=self._recent.index)
+
+    def leave_out(self, names: Collection[str]) -> None:
+        """These panes have nothing to show, and get a tab only while they are in front."""
+        if names != self._empty:
+            self._empty = names
+            self._apply()
 
     def fit(self, size: Size) -> None:
         self._slots = _WIDE if size.width >= _WIDE_FROM else _NARROW
@@ -40,6 +53,8 @@ class Layout:
 
     def bring_to_front(self, name: str) -> None:
         self._recent.append(self._recent.pop(self._recent.index(name)))
+        if name in VIEWS and self.latest_of(LISTS) in LISTS[2:]:  # They select no array.
+            self._recent.insert(-1, self._recent.pop(self._recent.index("variables")))
         if self._zoomed:
             self._zoomed = name
         self._apply()
@@ -57,10 +72,14 @@ class Layout:
     def _apply(self) -> None:
         rows: dict[Widget, bool] = {}
         for slot in self._slots:
-            front = max(slot, key=self._recent.index)
+            front = self.latest_of(slot)
+            # A table takes the whole row, until the user asks for a view of its selected array.
+            is_covered = slot is VIEWS and self.latest_of(LISTS + VIEWS) in LISTS[1:]
             for name in slot:
                 pane = self._panes[name]
-                is_shown = name == (self._zoomed or front)
+                is_shown = (
+                    name == self._zoomed if self._zoomed else name == front and not is_covered
+                )
                 if pane.display != is_shown:
                     pane.display = is_shown
                 if isinstance(pane.parent, Widget):
@@ -72,9 +91,12 @@ class Layout:
             if row.display != is_shown:
                 row.display = is_shown
 
+    def _tabs(self, slot: tuple[str, ...]) -> list[str]:
+        return [name for name in slot if name not in self._empty or name == self.latest_of(slot)]
+
     def _title(self, slot: tuple[str, ...], front: str) -> Content:
         tabs = []
-        for name in slot:
+        for name in self._tabs(slot):
             tab = Content(name.title()).stylize("bold" if name == front else "dim")
             if badge := self._badges.get(name):
                 tab += Content.styled(f" {badge}", "$role-notice")

@@ -16,8 +16,12 @@ from jaxtui.ui.theme import style_of
 from jaxtui.values.text import Line, Span
 
 
+def theme_of(widget: Widget) -> str | None:
+    return None if widget.app.no_color else widget.app.theme
+
+
 def draw(widget: Widget, line: Line, background: str | None = None, left: int = 0) -> Strip:
-    theme = None if widget.app.no_color else widget.app.theme
+    theme = theme_of(widget)
     base = style_of(background or "paper", theme)
     strip = Strip([Segment(text, base + style_of(role, theme)) for text, role in line if text])
     return strip.crop_extend(left, left + widget.size.width, base)
@@ -58,11 +62,16 @@ class LineView(ScrollView, can_focus=True):
         Binding("left", "sideways(-1)", show=False, priority=True),
         Binding("right", "sideways(1)", show=False, priority=True),
     ]
+    HEADING = 0
+    """1 if the first line is `heading`, and does not scroll."""
     count = 0
 
     @property
     def room(self) -> Size:
-        return self.scrollable_content_region.size
+        return self.scrollable_content_region.size - (0, self.HEADING)
+
+    def heading(self) -> Line:
+        raise NotImplementedError
 
     def line_at(self, index: int) -> Line:
         raise NotImplementedError
@@ -72,11 +81,13 @@ class LineView(ScrollView, can_focus=True):
 
     def resize_content(self, count: int, width: int = 0) -> None:
         self.count = count
-        self.virtual_size = Size(width, count)
+        self.virtual_size = Size(width, count + self.HEADING)
         self.refresh()
 
     def render_line(self, y: int) -> Strip:
         left, top = self.scroll_offset
+        if (y := y - self.HEADING) < 0:
+            return draw(self, self.heading())
         if top + y >= self.count:
             return draw(self, [])
         return draw(self, self.line_at(top + y), self.background_at(top + y), left)
@@ -127,7 +138,9 @@ class CursorView(LineView):
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
-        if offset is not None and (index := offset.y + self.scroll_offset.y) < self.count:
+        if offset is None or offset.y < self.HEADING:
+            return
+        if (index := offset.y - self.HEADING + self.scroll_offset.y) < self.count:
             self.action_step(index - self.cursor)
             self.action_activate()
 

@@ -1,7 +1,7 @@
 """The one screen: its panes, its bars, and what the keys do."""
 
-import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from textual import events
@@ -17,12 +17,17 @@ from jaxtui.link import messages
 from jaxtui.ui import keys
 from jaxtui.ui.bars import Bar, Footer
 from jaxtui.ui.browser import Browser
+from jaxtui.ui.entry import Entry
+from jaxtui.ui.header import header_left, header_right
 from jaxtui.ui.help import HelpScreen
-from jaxtui.ui.layout import Layout
+from jaxtui.ui.layout import LISTS, VIEWS, Layout
 from jaxtui.ui.panes.console import ConsolePane
 from jaxtui.ui.panes.output import OutputPane
 from jaxtui.ui.preferences import Preferences
-from jaxtui.values.text import Line, joined
+from jaxtui.ui.spot import Spot
+from jaxtui.values.summary import NO_LENS
+
+_ORDERS = ("", "size", "magnitude")
 
 
 class DebuggerScreen(Screen[None]):
@@ -36,10 +41,19 @@ class DebuggerScreen(Screen[None]):
         self.browser = browser = Browser(send, self._show_place)
         self.console = ConsolePane(send, preferences)
         self.output = OutputPane(spools)
-        panes = [browser.frames, browser.source, browser.variables, browser.histogram, browser.grid]
+        self._viewer = viewer = browser.viewer
+        lists = [browser.variables, browser.model, browser.layers, browser.history]
+        self._rows = [
+            Horizontal(browser.frames, browser.source, id="top"),
+            Horizontal(*lists, viewer.histogram, viewer.grid, viewer.heatmap, id="middle"),
+            Horizontal(self.console, self.output, id="bottom"),
+        ]
+        panes = [browser.frames, browser.source, *lists, viewer.histogram, viewer.grid]
         self._panes: dict[str, Widget] = {
-            str(pane.id): pane for pane in (*panes, self.console, self.output)
+            str(pane.id): pane for pane in (*panes, viewer.heatmap, self.console, self.output)
         }
+        self._entry = Entry(self._end_typing)
+        self._typing_for = "variables"
         self._arrangement = Layout(self._panes)
         self._header = Bar("header")
         self._notices = Static(id="notices")
@@ -55,13 +69,7 @@ class DebuggerScreen(Screen[None]):
         for pane in self._panes.values():
             pane.add_class("pane")
             pane.auto_links = False
-        frames, source, variables, histogram, grid, console, output = self._panes.values()
-        yield self._header
-        yield self._notices
-        yield Horizontal(frames, source, id="top")
-        yield Horizontal(variables, histogram, grid, id="middle")
-        yield Horizontal(console, output, id="bottom")
-        yield self._footer
+        yield from (self._header, self._notices, *self._rows, self._entry, self._footer)
 
     def on_mount(self) -> None:
         self._fit()
@@ -97,8 +105,65 @@ class DebuggerScreen(Screen[None]):
     def action_frame(self, direction: int) -> None:
         self.browser.select_frame(self.browser.frames.neighbour(direction))
 
-    def action_lane(self, which: str) -> None:
-        self.console.run_line(f"lane {which}")
+    def action_filter(self) -> None:
+        browser = self.browser
+        self.action_show("variables")
+        self._begin_typing(
+            "filter",
+            browser.lens.words,
+            lambda words: browser.look_through(replace(browser.lens, words=words.strip())),
+        )
+
+    def action_only_trouble(self) -> None:
+        self.action_show("variables")
+        lens = self.browser.lens
+        self.browser.look_through(replace(lens, only_trouble=not lens.only_trouble))
+
+    def action_sort(self) -> None:
+        self.action_show("variables")
+        lens = self.browser.lens
+        order = _ORDERS[(_ORDERS.index(lens.order) + 1) % len(_ORDERS)]
+        self.browser.look_through(replace(lens, order=order))
+
+    def action_copy_path(self) -> None:
+        if (row := self._viewer.row) and not row.is_more:
+            self.app.copy_to_clipboard(row.expression)
+            self.console.write([[("Copied ", "dim"), (row.expression, "name")]])
+
+    def action_histogram(self) -> None:
+        if self._viewer.histogram.display:
+            self._viewer.cycle_histogram()
+        self.action_show("histogram")
+
+    def action_heatmap(self) -> None:
+        if self._pane == "heatmap":
+            self._viewer.heatmap.toggle_picture()
+        self.action_show("heatmap")
+
+    def action_magnify(self, direction: int) -> None:
+        self.action_show("heatmap")
+        self._viewer.heatmap.zoom(direction)
+
+    def action_search(self, target: str) -> None:
+        self._show_values()
+        self._viewer.search(target)
+
+    def action_axis(self, is_across: bool) -> None:
+        self._show_values()
+        self._viewer.change(lambda spot: spot.cycle_axis(is_across))
+
+    def action_along(self, direction: int) -> None:
+        self._show_values()
+        if direction:
+            self._viewer.change(lambda spot: spot.step(direction))
+        else:
+            self._viewer.change(Spot.choose_next_stepped_axis)
+
+    def action_slice(self) -> None:
+        self._show_values()
+        if (row := self._viewer.row) and self._viewer.spot:
+            title = f"slice of {row.type}"
+            self._begin_typing(title, "", lambda text: self._viewer.change(lambda s: s.slice(text)))
 
     def action_add_breakpoint(self) -> None:
         """The first press goes to the source, where the cursor can be seen and moved."""
@@ -114,8 +179,12 @@ class DebuggerScreen(Screen[None]):
 
     def action_show(self, name: str) -> None:
         self._arrangement.bring_to_front(name)
-        # Beside the variables, a histogram is best left to follow their cursor.
-        self._focus("variables" if name == "histogram" and self.browser.variables.display else name)
+        listed = self._arrangement.latest_of(LISTS[:2])
+        self.browser.select_from(is_model=listed == "model")
+        # Beside a list, a histogram is best left to follow its cursor.
+        self._focus(listed if name == "histogram" and self._panes[listed].display else name)
+        needs_room = not self.browser.variables.display or self._viewer.heatmap.display
+        self._rows[1].set_class(needs_room, "tall")
         if name == "output":
             self._arrangement.badge("output", "")
 
@@ -129,8 +198,14 @@ class DebuggerScreen(Screen[None]):
         self._set_zoom(None if self._arrangement.is_zoomed else self._pane)
 
     def action_back(self) -> None:
+        if self._entry.display and self._typing_for != "variables":
+            self._entry.close()
+            return
+        if self._pane == "variables" and not self._arrangement.is_zoomed:
+            self.browser.look_through(NO_LENS)
         self._set_zoom(None)
         self.action_show("variables")
+        self._entry.close()
 
     def action_help(self) -> None:
         self.app.push_screen(HelpScreen(self.commands))
@@ -138,7 +213,19 @@ class DebuggerScreen(Screen[None]):
     @property
     def _pane(self) -> str:
         chain = self.focused.ancestors_with_self if self.focused else []
-        return next((str(node.id) for node in chain if node.id in self._panes), "variables")
+        return next((str(node.id) for node in chain if node.id in self._panes), self._typing_for)
+
+    def _show_values(self) -> None:
+        self.action_show(self._arrangement.latest_of(VIEWS[1:]))
+
+    def _begin_typing(self, title: str, text: str, apply: Callable[[str], None]) -> None:
+        self._typing_for, self._footer.display = self._pane, False
+        self._entry.open(title, text, apply, is_live=self._pane == "variables")
+
+    def _end_typing(self) -> None:
+        self._footer.display = True
+        if self.focused is None or self._entry in self.focused.ancestors:
+            self._focus(self._typing_for)
 
     def _focus(self, name: str) -> None:
         # `Widget.focus` takes effect later, after keys that are meant for the widget.
@@ -154,35 +241,28 @@ class DebuggerScreen(Screen[None]):
         self.set_class(self._arrangement.is_narrow, "narrow")
 
     def _show_hints(self) -> None:
-        has_lanes = self.browser.paused is not None and self.browser.paused.lanes
-        by_pane = {"console": keys.CONSOLE_HINTS, "source": keys.SOURCE_HINTS}
-        self._footer.show_hints(
-            by_pane.get(self._pane, keys.LANE_HINTS if has_lanes else keys.HINTS)
-        )
+        paused = self.browser.paused
+        self._footer.show_hints(keys.hints(self._pane, bool(paused and paused.lanes)))
 
     def _show_place(self) -> None:
         self._show_hints()
-        parts: list[Line] = []
+        paused, lens = None, self.browser.lens
         if self.browser.on_display:
             paused, index = self.browser.on_display
-            place = paused.frames[0]
-            is_trouble = paused.cause.rpartition(": ")[2].startswith(
-                ("nan in ", "inf in ", "nonfinite in ")
-            )
-            parts = [
-                [
-                    (f"{os.path.basename(place.filename)}:{place.lineno} ", "name"),
-                    (place.function, "function"),
-                ],
-                [(paused.cause, "trouble" if is_trouble else "plain")] if paused.cause else [],
-                [(" · ".join(paused.coordinates), "plain")] if paused.coordinates else [],
-            ]
             frame = paused.frames[index]
             self._arrangement.badge("variables", f"({frame.note})" if frame.note else "")
-            self.browser.variables.border_subtitle = Content(frame.function)
+            self._arrangement.leave_out(
+                [n for n in ("layers", "history") if n not in paused.extras]
+            )
+            labels = [
+                f"/{lens.words} " if lens.words else "",
+                "trouble only " if lens.only_trouble else "",
+                f"by {lens.order} " if lens.order else "",
+            ]
+            subtitle = Content.assemble(("".join(labels), "$role-notice"), frame.function)
+            self.browser.variables.border_subtitle = subtitle
             self._show_notices(paused.notices)
-        status: Line = [(f" {self._status} ", "notice")] if self._status else []
-        self._header.show([(" jaxtui  ", "bar"), *joined(parts, " · ")], status)
+        self._header.show(header_left(paused), header_right(paused, self._status))
 
     def _show_notices(self, notices: Sequence[str]) -> None:
         if notices != self._notices_shown:

@@ -21,6 +21,11 @@ _LIGHT = {
     "edge": "#c6c9ce", "cursor": "#cfe1f8", "marked": "#ebecee", "accent": "#1763b8",
     "paper": "#fcfcfc", "strip": "#ebecee",
 }  # fmt: skip
+# A heatmap's colours, from the most negative through zero to the most positive.
+RAMPS = {
+    "dark": ("#c4e4ff", "#3d84d6", "#2a2d33", "#c9972a", "#fff0b3"),
+    "light": ("#123f85", "#6aaae8", "#ebecee", "#e6b63c", "#6b4a00"),
+}
 _BOLD = ("trouble",)
 _BACKGROUNDS = ("paper", "strip", "cursor", "marked")
 _WITHOUT_COLOUR = {

@@ -57,7 +57,7 @@ class Missing:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sampled(Missing):
-    """An array that was too large to copy: its statistics, and the corner where it starts."""
+    """An array that was too large to copy: its statistics, and its first corner or None."""
 
     slice: Any
     summary: Summary

@@ -1,13 +1,21 @@
-"""Rows, statistics and histograms as lines of text, the same for the app and the console."""
+"""Rows and statistics as lines of text, the same for the app and the console."""
 
-import math
 from collections.abc import Sequence
 
+from jaxtui.values.histograms import sparkline
 from jaxtui.values.summary import Index, Row, Spread, Summary
-from jaxtui.values.text import Line, Span, cell_width, counted, fit, joined, number, plain, shorten
-
-_BLOCKS = " ▁▂▃▄▅▆▇█"
-_SPARK_WIDTH = 8
+from jaxtui.values.text import (
+    Line,
+    Span,
+    cell_width,
+    counted,
+    fit,
+    joined,
+    number,
+    plain,
+    share,
+    shorten,
+)
 
 
 def index_text(index: Index) -> str:
@@ -15,8 +23,11 @@ def index_text(index: Index) -> str:
 
 
 def trouble(summary: Summary | None) -> list[Span]:
-    counts = [("NaN", summary.nan), ("inf", summary.inf)] if summary else []
-    return joined(([(f"{word} {count:,}", "trouble")] for word, count in counts if count), " ")
+    if summary is None:
+        return []
+    counts = [("NaN", summary.nan), ("inf", summary.inf)]
+    at_least = "" if summary.progress is None else "≥"
+    return joined(([(f"{word} {at_least}{n:,}", "trouble")] for word, n in counts if n), " ")
 
 
 def value_range(spread: Spread, digits: int) -> str:
@@ -25,20 +36,18 @@ def value_range(spread: Spread, digits: int) -> str:
     return f"{number(spread.low, digits)} … {number(spread.high, digits)}"
 
 
-def sparkline(spread: Spread) -> str:
-    if len(spread.bins) == 1:
-        return ""
-    counts = _merge(spread.bins, _SPARK_WIDTH)
-    # Short of full height, or it would run into the row above.
-    return "".join(_BLOCKS[math.ceil(6 * count / max(counts))] for count in counts)
+def estimate_label(summary: Summary | None) -> list[Span]:
+    if summary is None or summary.progress is None:
+        return []
+    return [(f"estimate, {summary.progress:.0%} read", "notice")]
 
 
 def brief(row: Row, with_range: bool = True) -> list[Span]:
     """The summary that stands beside a line of source."""
-    spread = row.summary.spread if row.summary else None
+    spread = row.summary.spread if row.summary and not row.children else None
     value = row.text if row.shape is not None or not row.children else ""
     if spread and with_range and not value:
-        value = value_range(spread, 2)
+        value = "≈ " * row.pending + value_range(spread, 2)
     parts: list[Line] = [[(row.type, "type")], trouble(row.summary)]
     return joined([*parts, [(value, "dim")] if value else []], " ")
 
@@ -60,7 +69,8 @@ def tree_lines(rows: Sequence[Row], width: int) -> list[Line]:
             (row.note.partition(":")[0], "notice"),
             (row.sharding.partition(" ")[0], "kind"),
         ]
-        ending = joined([trouble(row.summary), *([label] for label in labels if label[0])], " ")
+        notes = [estimate_label(row.summary), *([label] for label in labels if label[0])]
+        ending = joined([trouble(row.summary), *notes], " ")
         room = width - name_width - type_width - 2 - (_widest([ending]) + 1 if ending else 0)
         line = [*fit(name, name_width), *fit([(" ", "plain"), *type_], type_width + 1)]
         for column, column_width in zip(columns, widths, strict=False):
@@ -78,12 +88,16 @@ def stats_lines(row: Row, width: int) -> list[Line]:
     summary = row.summary
     if summary is None:
         return [[("reading…", "dim")]] if row.pending else [[(row.text, "plain")]]
-    lines: list[Line] = []
-    if row.shape is None:
+    lines: list[Line] = [estimate_label(summary)] if summary.progress is not None else []
+    if summary.progress is not None:
+        lines.append([(f"from a sample of {summary.elements:,}:", "dim")])
+    if row.children:
         facts = [counted(summary.arrays, "array"), counted(summary.elements, "value")]
         facts += [counted(summary.params, "param")] if summary.params else []
         lines.append([(", ".join(facts), "plain")])
-    elif spread := summary.spread:
+        if summary.spread:
+            lines.append([(f"of its {'params' if summary.params else 'floats'}:", "dim")])
+    if spread := summary.spread:
         if spread.of_magnitudes:
             lines.append([("of the magnitudes:", "dim")])
         lines += _facts(
@@ -92,18 +106,15 @@ def stats_lines(row: Row, width: int) -> list[Line]:
             max=number(spread.high, 5),
             mean=number(spread.mean, 4),
             std=number(spread.deviation, 4),
-            size=f"{summary.elements:,}",
-            zero=f"{spread.zeros:,}",
+            **({} if row.children else {"size": f"{summary.elements:,}", "zero": _zeros(summary)}),
         )
-    else:
+    elif not row.children:
         lines += _facts(width, size=f"{summary.elements:,}")
-    for word, count, first in (
-        ("NaN", summary.nan, summary.first_nan),
-        ("inf", summary.inf, summary.first_inf),
-    ):
-        if count:
+    infinities = {"+inf": summary.inf - summary.negative_inf, "-inf": summary.negative_inf}
+    for counts, first in ({"NaN": summary.nan}, summary.first_nan), (infinities, summary.first_inf):
+        if text := "  ".join(f"{word} {count:,}" for word, count in counts.items() if count):
             where = f" first at {index_text(first)}" if first else ""
-            lines.append([(f"{word} {count:,}", "trouble"), (where, "dim")])
+            lines.append([(text, "trouble"), (where, "dim")])
     lines += [[("  in ", "dim"), (name, "name")] for name in summary.troubled]
     if summary.unread:
         lines.append([(f"{counted(summary.unread, 'array')} could not be read", "notice")])
@@ -112,43 +123,9 @@ def stats_lines(row: Row, width: int) -> list[Line]:
     return lines
 
 
-def histogram_lines(spread: Spread, width: int, height: int) -> list[Line]:
-    """Draw `height` lines: the bars, then the axis. A bin that is not empty is never blank."""
-    margin = len(f"{sum(spread.bins):,}")
-    room = max(width - margin - 2, 1)
-    counts = _merge(spread.bins, room)
-    bar_width = min(room // len(counts), 6)
-    rows = max(height - 1, 1)
-    levels = [math.ceil(8 * rows * count / max(counts)) for count in counts]
-    lines: list[Line] = []
-    for row in reversed(range(rows)):
-        bars = "".join(_BLOCKS[max(0, min(8, level - 8 * row))] * bar_width for level in levels)
-        axis = f"{max(counts):>{margin},} ┤" if row == rows - 1 else " " * margin + " │"
-        lines.append([(axis, "dim"), (bars, "bar")])
-    ticks = _ticks(spread, bar_width * len(counts))
-    return [*lines, [(" " * (margin + 2) + ticks, "dim")]]
-
-
-def _ticks(spread: Spread, width: int) -> str:
-    low, high = number(spread.low), number(spread.high)
-    if spread.low == spread.high:
-        return low
-    if low == high:
-        low, high = repr(spread.low), repr(spread.high)
-    gap = width - len(low) - len(high)
-    middle = number(spread.low / 2 + spread.high / 2)
-    before = (width - len(middle)) // 2 - len(low)
-    after = gap - before - len(middle)
-    if min(before, after) < 2 or middle in (low, high):
-        return low + " " * max(gap, 1) + high
-    return low + " " * before + middle + " " * after + high
-
-
-def _merge(bins: Sequence[int], limit: int) -> list[int]:
-    """Merge neighbours into at most `limit` bins, evenly if a divisor comes close."""
-    least = math.ceil(len(bins) / limit)
-    group = next((n for n in range(least, 2 * least) if len(bins) % n == 0), least)
-    return [sum(bins[start : start + group]) for start in range(0, len(bins), group)]
+def _zeros(summary: Summary) -> str:
+    zeros = summary.spread.zeros if summary.spread else 0
+    return f"{zeros:,} ({share(zeros, summary.elements)})" if zeros else "0"
 
 
 def _facts(width: int, **facts: str) -> list[Line]:
@@ -171,7 +148,8 @@ def _name(row: Row) -> Line:
     if row.is_more:
         return [(f"{indent}  ⋯ {row.text}", "dim")]
     marker = "▾ " if row.shown else "▸ " if row.children else "  "
-    return [(indent + marker, "dim"), (row.name, "name")]
+    is_changed = row.changed or (row.summary is not None and row.summary.changed)
+    return [(indent + marker, "dim"), (row.name, "name"), ("•" * is_changed, "notice")]
 
 
 def _type(row: Row) -> Line:
@@ -184,7 +162,7 @@ def _note(row: Row) -> Line:
 
 def _statistics(row: Row) -> list[Line]:
     spread = row.summary.spread if row.summary else None
-    if spread is None or row.text or spread.low == spread.high:
+    if spread is None or row.children or row.text or spread.low == spread.high:
         return []
     return [
         [("μ ", "dim"), (number(spread.mean, 2), "plain")],
@@ -198,7 +176,7 @@ def _description(row: Row) -> str:
     summary = row.summary
     if summary is None:
         return row.text or ("…" if row.pending else "")
-    if row.shape is not None:
+    if not row.children:
         if row.text or summary.spread is None:
             return row.text
         bars = "|…| " if summary.spread.of_magnitudes else ""

@@ -2,13 +2,14 @@
 
 import ast
 import os
-import sysconfig
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from types import CodeType
 
+# Not from `sysconfig`, which imports a module, and may be asked while it does.
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
@@ -112,7 +113,7 @@ def is_library(filename: str) -> bool:
     return (
         "site-packages" in folders
         or "dist-packages" in folders
-        or filename.startswith(("<frozen ", sysconfig.get_path("stdlib") + os.sep))
+        or filename.startswith(("<frozen ", _STANDARD_LIBRARY))
     )
 
 

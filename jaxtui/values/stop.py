@@ -8,7 +8,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from jaxtui.values.source import Source
-from jaxtui.values.summary import unravel
+from jaxtui.values.summary import Curve, Layer, unravel
 from jaxtui.values.text import printable
 
 AS_TRACED = "as traced"
@@ -51,6 +51,16 @@ class Frame:
 
     def note_on(self, name: str) -> str:
         return self.notes.get(name, self.note)
+
+
+@dataclass(frozen=True, eq=False)
+class Unkept:
+    """Stands for an object that an earlier stop could not keep as it was."""
+
+    type_name: str
+
+    def __repr__(self) -> str:
+        return f"<{self.type_name}: not kept>"
 
 
 @dataclass(frozen=True)
@@ -132,6 +142,13 @@ class Stop:
     pair: tuple[str, str] | None = None
     """Two variables that are best seen side by side."""
     edit: Edit | None = None
+    curves: tuple[Curve, ...] = field(default=(), repr=False)
+    layers: tuple[Layer, ...] = field(default=(), repr=False)
+
+    @property
+    def site(self) -> object:
+        """The same for the stops of one breakpoint."""
+        return self.frames[0].filename, self.frames[0].lineno, self.name, self.backward
 
     @property
     def lane(self) -> int | None:

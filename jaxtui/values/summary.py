@@ -1,5 +1,6 @@
 """What is known about a value, in a form small enough to send to the app."""
 
+import math
 from dataclasses import dataclass
 
 Path = tuple[str, ...]
@@ -12,17 +13,46 @@ PAGE = 100
 
 
 @dataclass(frozen=True)
+class Histogram:
+    """Counts of the finite values in equal steps. Outliers are counted at the sides."""
+
+    start: float
+    step: float
+    counts: tuple[int, ...]
+    below: int = 0
+    above: int = 0
+    is_discrete: bool = False
+    """Each bin is one integer. Only then are zeros in the bins."""
+
+
+@dataclass(frozen=True)
+class Octaves:
+    """Counts of the magnitudes from 2**first to 2**(first + 1), and so on."""
+
+    first: int
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Spread:
-    """The distribution of an array's finite values."""
+    """The distribution of finite values."""
 
     low: float
     high: float
     mean: float
     deviation: float
     zeros: int
-    bins: tuple[int, ...]
-    """Counts in equal steps from `low` to `high`; for a narrow range of integers, one each."""
+    histogram: Histogram | None = None
+    octaves: Octaves | None = None
     of_magnitudes: bool = False
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.deviation)
+
+    @property
+    def peak(self) -> float:
+        return max(abs(self.low), abs(self.high))
 
 
 @dataclass(frozen=True)
@@ -39,8 +69,22 @@ class Summary:
     first_nan: Index | None = None
     first_inf: Index | None = None
     spread: Spread | None = None
+    """For a container: of its parameters if it has any, else of its floats."""
     troubled: tuple[str, ...] = ()
     """The first few arrays in a container that hold a NaN or an inf."""
+    negative_inf: int = 0
+    progress: float | None = None
+    """Set while this is an estimate from a sample: how far the exact count has come, up to 1."""
+    changed: bool = False
+    """The value differs from that of the breakpoint's last stop."""
+
+    @property
+    def finite(self) -> int:
+        return self.elements - self.nan - self.inf
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.nan or self.inf)
 
 
 @dataclass(frozen=True)
@@ -65,6 +109,7 @@ class Row:
     """This row stands for the children of its parent that are not shown yet."""
     pending: bool = False
     summary: Summary | None = None
+    changed: bool = False
 
     @property
     def expression(self) -> str:
@@ -72,13 +117,56 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Window:
-    """A rectangle of an array seen as a table: the last axis across, all the others down."""
+class Lens:
+    """Which variables are listed, and in what order."""
 
-    top: int
-    left: int
-    cells: tuple[tuple[str, ...], ...]
-    """Every digit that the dtype holds."""
+    words: str = ""
+    only_trouble: bool = False
+    order: str = ""
+    """By "size" or "magnitude", the greatest first."""
+
+
+NO_LENS = Lens()
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    """A module or an array of a model."""
+
+    row: Row
+    depth: int
+    count: int
+    bytes: int
+    beside: tuple[Row | None, ...] = ()
+    """The same part of each tree that matches the model: its gradient, an optimizer's moments."""
+    is_activation: bool = False
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of a module, as `jaxtui.layers` recorded it."""
+
+    name: str
+    kind: str
+    depth: int
+    type: str
+    output: Summary
+    gradient: Summary | None = None
+    output_is_old: bool = False
+    gradient_is_old: bool = False
+    """It is from the step before: this step has not come so far."""
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The latest records of a watched value, or of its gradient."""
+
+    name: str
+    subject: str
+    first: int
+    """The number of the first of these records."""
+    records: tuple[Summary, ...]
+    first_trouble: int | None
 
 
 def unravel(position: int, shape: Index) -> Index:
@@ -87,8 +175,3 @@ def unravel(position: int, shape: Index) -> Index:
         position, rest = divmod(position, length)
         index.append(rest)
     return tuple(reversed(index))
-
-
-def table_axes(shape: Index) -> tuple[Index, Index]:
-    """Split a shape into the axes that run down a table and the one that runs across."""
-    return (shape, ()) if len(shape) < 2 else (shape[:-1], shape[-1:])

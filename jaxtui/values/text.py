@@ -1,5 +1,6 @@
 """Text with roles instead of colours, so that every front end can draw it and none parses it."""
 
+import itertools
 import math
 import re
 import unicodedata
@@ -65,6 +66,11 @@ def joined(parts: Iterable[Line], separator: str = "  ") -> list[Span]:
     return line
 
 
+def side_by_side(columns: Sequence[Sequence[Line]], width: int) -> list[Line]:
+    across = itertools.zip_longest(*columns, fillvalue=())
+    return [[span for line in lines for span in fit(line, width)] for lines in across]
+
+
 def number(value: float, digits: int = 3) -> str:
     """Format briefly. Integers stay exact."""
     if isinstance(value, int):
@@ -82,6 +88,18 @@ def number(value: float, digits: int = 3) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share(part: int, whole: int) -> str:
+    """A percentage that is 0 or 100 only if it is so exactly."""
+    if 0 < part < whole / 100:
+        return "<1%"
+    return f"{min(round(100 * part / whole), 99) if part < whole else 100}%"
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{number(count / 1024**power)} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
 
 
 def error_text(error: BaseException) -> str:

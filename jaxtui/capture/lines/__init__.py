@@ -62,7 +62,9 @@ def plant(text: str) -> list[Planted]:
     if spec.is_bare and spec.is_in_own_code:
         planted = [place for place in planted if not is_library(place.filename)]
     if planted:
-        sys.modules["jax"].clear_caches()  # Compiled code has to be traced again.
+        from jaxtui.jax_internals.cache_keys import retrace_from_now_on
+
+        retrace_from_now_on()
     return planted
 
 

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxtui.engine.commands import history, lanes, looking, stack, stopping
+from jaxtui.engine.commands import (
+    comparing,
+    earlier,
+    history,
+    lanes,
+    looking,
+    models,
+    saving,
+    stack,
+    stopping,
+)
 from jaxtui.engine.pause import CommandError, Pause, Resume
 from jaxtui.values.text import fit
 
@@ -44,8 +54,15 @@ COMMANDS = (
     _command("p", "EXPR", "Print a value", looking.print_value),
     _command("pp", "EXPR", "Pretty-print a value", looking.pretty_print),
     _command("stats", "EXPR", "Range, mean, deviation, NaN and inf", looking.stats),
-    _command("hist", "EXPR", "Histogram of an array", looking.hist),
+    _command("hist", "EXPR", "Histogram of an array; `log` or `mag` may follow", looking.hist),
     _command("tree", "[EXPR]", "A module or pytree, or all the variables", looking.tree),
+    _command("model", "[EXPR]", "Parameters beside their gradients", models.model),
+    _command("layers", "", "Each module's output and gradient", models.layers),
+    _command("diff", "EXPR[, EXPR]", "Compare with the last hit, or two values", comparing.diff),
+    _command("save", "EXPR FILE", "Write arrays to a .npy or .npz file", saving.save),
+    _command("display", "[EXPR]", "Show a value at every stop", earlier.display),
+    _command("undisplay", "[EXPR]", "Show it, or all of them, no more", earlier.undisplay),
+    _command("stop", "[N|prev|next]", "Look at an earlier stop, or list them", earlier.stop),
     _command("history", "[NAME]", "What jaxtui.watch has recorded", history.history),
     _command("lane", "[N|all]", "Choose a vmap lane, or see them stacked", lanes.lane),
     _command("u up", "[N]", "Go to the caller's frame", stack.up),

@@ -1,6 +1,7 @@
 """The command that shows what `jaxtui.watch` has recorded."""
 
 from jaxtui.engine.pause import CommandError, Pause
+from jaxtui.values.curves import NO_CURVES, curve_lines
 from jaxtui.values.render import trouble, value_range
 from jaxtui.values.summary import Summary
 from jaxtui.values.text import Line, counted, joined, number, printable
@@ -9,24 +10,27 @@ _ROWS = 10
 
 
 def history(pause: Pause, argument: str) -> None:
-    everything = pause.breakpoints.watches.copy()
-    chosen = {key: series for key, series in everything.items() if argument in ("", key[0])}
+    curves = pause.live.curves
+    chosen = [curve for curve in curves if argument in ("", curve.name)]
     if not chosen:
-        names = ", ".join(dict.fromkeys(name for name, _ in everything))
-        known = f"These are: {names}." if names else 'Add `x = jaxtui.watch(x, "x")` to the code.'
+        names = ", ".join(dict.fromkeys(curve.name for curve in curves))
         raise CommandError(
-            f"{f'`{argument}` is not' if argument else 'Nothing is'} watched. {known}"
+            f"`{argument}` is not watched. These are: {names}." if names else NO_CURVES
         )
-    for (name, subject), series in chosen.items():
+    for curve in chosen:
+        count = curve.first + len(curve.records)
         heading: list[Line] = [
-            [(printable(name), "name"), (f" {subject}", "kind")],
-            [(counted(series.count, "record"), "dim")],
+            [(printable(curve.name), "name"), (f" {curve.subject}", "kind")],
+            [(counted(count, "record"), "dim")],
         ]
-        if series.first_trouble is not None:
-            heading.append([(f"first NaN or inf in record {series.first_trouble}", "trouble")])
-        latest = list(series.entries)[-_ROWS if argument else -1 :]
-        numbered = enumerate(latest, series.count - len(latest))
-        pause.write([joined(heading), *(_row(index, summary) for index, summary in numbered)])
+        if curve.first_trouble is not None:
+            heading.append([(f"first NaN or inf in record {curve.first_trouble}", "trouble")])
+        latest = curve.records[-_ROWS if argument else -1 :]
+        chart = (
+            curve_lines(curve, min(pause.width, 72), 8)[1:] if argument and count > _ROWS else []
+        )
+        rows = (_row(index, summary) for index, summary in enumerate(latest, count - len(latest)))
+        pause.write([joined(heading), *chart, *rows])
 
 
 def _row(index: int, summary: Summary) -> Line:

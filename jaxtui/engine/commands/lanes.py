@@ -15,6 +15,8 @@ def lane(pause: Pause, argument: str) -> None:
         raise CommandError(
             "This stop has no lanes. Under vmap, jaxtui.breakpoint and `jaxtui run` give them."
         )
+    if argument and pause.number != pause.live_number:
+        raise CommandError("An earlier stop keeps only the lane that it opened on.")
     if argument:
         pause.select_lane(_chosen(lanes, argument))
     now = pause.stop.lanes or lanes

@@ -2,13 +2,17 @@
 
 import itertools
 import pprint
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jaxtui.engine.node import Node
 from jaxtui.engine.pause import CommandError, Pause
 from jaxtui.engine.streams import diverted
-from jaxtui.engine.tree import Node, Tree
-from jaxtui.values.render import histogram_lines, stats_lines, tree_lines
+from jaxtui.engine.totals import Totals
+from jaxtui.engine.tree import Tree, rows_of
+from jaxtui.values.histograms import histogram_lines
+from jaxtui.values.render import stats_lines, tree_lines
 from jaxtui.values.summary import PAGE, Path, Row
 from jaxtui.values.text import Line, lines_of
 
@@ -25,8 +29,8 @@ def pretty_print(pause: Pause, argument: str) -> None:
 
 def stats(pause: Pause, argument: str) -> None:
     def render(value: Any) -> list[Line]:
-        row = _summarized(argument, value)
-        if row.shape is None and not row.children:
+        row = summarized(argument, value)
+        if row.summary is None:
             raise CommandError(f"`{argument}` has no statistics: it is {row.type} {row.text}.")
         return [_heading(row), *stats_lines(row, pause.width)]
 
@@ -34,13 +38,16 @@ def stats(pause: Pause, argument: str) -> None:
 
 
 def hist(pause: Pause, argument: str) -> None:
+    match = re.fullmatch(r"(.*[\w)\]]) +(log|mag|magnitude)", argument)
+    argument, mode = (match[1], match[2].replace("magnitude", "mag")) if match else (argument, "")
+
     def render(value: Any) -> list[Line]:
-        row = _summarized(argument, value)
-        if row.shape is None or row.summary is None:
+        row = summarized(argument, value)
+        if row.children or row.summary is None:
             found = f"{row.type} {row.text}".strip()
             raise CommandError(f"`hist` needs one array of numbers, not {found}. Try `tree`.")
         spread = row.summary.spread
-        bars = histogram_lines(spread, min(pause.width, 72), 8) if spread else []
+        bars = histogram_lines(spread, min(pause.width, 72), 9, mode) if spread else []
         return [_heading(row), *bars, *stats_lines(row, pause.width)]
 
     _show(pause, argument, "hist x", render)
@@ -48,10 +55,11 @@ def hist(pause: Pause, argument: str) -> None:
 
 def tree(pause: Pause, argument: str) -> None:
     def render(variables: Tree, shown: dict[Path, int]) -> list[Line]:
-        for node, _ in variables.visible(shown):
+        visible = variables.visible(shown)
+        for node, *_ in visible:
             if node.row().pending:
-                variables.summarize(node)
-        return tree_lines(variables.rows(shown), pause.width)
+                variables.totals.summarize(node)
+        return tree_lines(list(rows_of(visible)), pause.width)
 
     def render_value(value: Any) -> list[Line]:
         root = Node(argument, argument, value)
@@ -62,7 +70,8 @@ def tree(pause: Pause, argument: str) -> None:
         _show(pause, argument, "tree self", render_value)
         return
     frame = pause.frame
-    variables = Tree([Node(n.path[0], n.name, n.value, note=n.note) for n in _roots(pause)])
+    roots = pause.tree(pause.index).roots
+    variables = Tree([Node(n.path[0], n.name, n.original, None, n.note, n.before) for n in roots])
     pause.write(pause.scope.run(lambda: render(variables, {})) or lines_of("No variables.", "dim"))
     if frame.note:
         pause.say(f"({frame.note})", "notice")
@@ -96,14 +105,10 @@ def _show(
     run_python(pause, expression, lambda: render(scope.evaluate(expression)))
 
 
-def _roots(pause: Pause) -> list[Node]:
-    return pause.tree(pause.index).roots
-
-
-def _summarized(expression: str, value: Any) -> Row:
+def summarized(expression: str, value: Any) -> Row:
     node = Node(expression, expression, value)
     if node.row().pending:
-        Tree([node]).summarize(node)
+        Totals().summarize(node)
     return node.row()
 
 

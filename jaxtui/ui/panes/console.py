@@ -8,10 +8,11 @@ from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
-from textual.widgets import Input, Label
+from textual.widgets import Label
 
 from jaxtui.link import messages
 from jaxtui.ui.bars import Bar
+from jaxtui.ui.entry import TextField
 from jaxtui.ui.lines import LogView
 from jaxtui.ui.preferences import Preferences
 from jaxtui.values.text import Line, joined, printable
@@ -19,7 +20,7 @@ from jaxtui.values.text import Line, joined, printable
 _MAX_CANDIDATES = 60
 
 
-class Prompt(Input):
+class Prompt(TextField):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up", "recall(-1)", show=False),
         Binding("down", "recall(1)", show=False),

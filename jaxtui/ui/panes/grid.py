@@ -1,169 +1,138 @@
 """The selected array's values as a table. Only the cells near the view cross the link."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from textual import events
 from textual.geometry import Region
 from textual.strip import Strip
 
-from jaxtui.ui.lines import LineView, draw
-from jaxtui.values.render import index_text
-from jaxtui.values.summary import Index, Row, Window, table_axes, unravel
-from jaxtui.values.text import Line, Role, number
+from jaxtui.link import messages
+from jaxtui.ui.lines import draw
+from jaxtui.ui.panes.plane import PlanePane, Subject, readout, role_of
+from jaxtui.values.plane import Plane, Run
+from jaxtui.values.text import Line, number
 
-_MARGIN_ROWS, _MARGIN_COLUMNS = 40, 12
-_NO_CELLS = Window(0, 0, ())
+_MARGIN = 30, 10, 30, 10
 
 
-class GridPane(LineView):
+class GridPane(PlanePane):
     """The first line holds the column numbers and the last the value under the cursor."""
 
-    def __init__(self, need_cells: Callable[[Row, Region], None]) -> None:
-        super().__init__(id="grid")
-        self._need_cells = need_cells
-        self._row: Row | None = None
-        self._down: Index = ()
-        self._across: Index = ()
-        self._window = _NO_CELLS
-        self._asked = Region()
+    def __init__(self, send: Callable[[object], None]) -> None:
+        super().__init__("grid", send)
+        self._plane = Plane.of(())
+        self._asked: tuple[Region, messages.AskCells | None] = Region(), None
+        self._held: tuple[Region, Sequence[Sequence[str]]] = Region(), ()
         self._cell_width = 8
-        self._cursor = (0, 0)
 
-    def show(self, row: Row | None, is_new_value: bool) -> None:
-        old, self._row = self._row, row
-        is_same = bool(old and row and (old.path, old.shape) == (row.path, row.shape))
-        if is_new_value or not is_same:
-            self._window, self._asked = _NO_CELLS, Region()
-        self._down, self._across = table_axes(row.shape or () if row else ())
-        if not is_same:
-            self._cursor, self._cell_width = (0, 0), 3 + len(str(self._columns))
+    def forget(self, is_other_array: bool) -> None:
+        self._asked, self._held = (Region(), None), (Region(), ())
+        if is_other_array:
+            self._cell_width = 3
             self.jump_to(0, 0)
-        self._fit_content()
 
-    def set_cells(self, window: Window) -> None:
-        self._window = window
-        widest = max((len(_brief(cell)) for cells in window.cells for cell in cells), default=0)
-        if widest + 2 > self._cell_width:
-            left, self._cell_width = self._view.x, widest + 2
-            self._fit_content()
-            self._scroll_to_column(left)
+    def receive(self, answer: messages.Cells) -> None:
+        if answer.ask != self._asked[1]:
+            return
+        self._held = self._asked[0], answer.cells
+        widest = max((len(_brief(cell)) for cells in answer.cells for cell in cells), default=0)
+        left = self._view.x
+        self._cell_width = max(self._cell_width, widest + 2)
+        self._fit_content()
+        self._scroll_to_column(left)
         self.refresh()
 
+    def follow_spot(self) -> None:
+        if self._subject is None:
+            self.resize_content(0)
+            return
+        spot = self._subject.spot
+        if spot.plane != self._plane:
+            self._plane = spot.plane
+            self.forget(is_other_array=False)
+        self._cell_width = max(self._cell_width, _label_width(spot.plane.across) + 2)
+        self._fit_content()
+        self._scroll_to_column(min(self._view.x, spot.x))
+        self.jump_to(y=max(min(self.scroll_offset.y, spot.y), spot.y - self.room.height + 3, 0))
+
     def render_line(self, y: int) -> Strip:
-        if reason := self._why_empty():
-            return draw(self, [(f" {reason}", "dim")] if y == 0 else [])
-        view = self._view
-        self._fetch(view)
+        if self._subject is None:
+            return draw(self, [(f" {self._why_empty}", "dim")] if y == 0 else [])
+        spot, plane, view, width = self._subject.spot, self._plane, self._view, self._cell_width
+        self._fetch(self._subject, view)
         if y == 0:
-            numbers = (f"{x:>{self._cell_width}}" for x in view.column_range if self._across)
-            return draw(self, [(" " * self._label_width + "".join(numbers), "dim")])
+            columns = view.column_range if plane.across.axis is not None else ()
+            numbers = "".join(f"{plane.across.at(x):>{width}}" for x in columns)
+            return draw(self, [(" " * self._margin + numbers, "dim")])
         if y == self.room.height - 1:
-            return draw(self, self._readout())
+            return draw(self, readout(spot, self._cell(spot.x, spot.y)))
         position = view.y + y - 1
         if position not in view.line_range:
             return draw(self, [])
-        label = index_text(unravel(position, self._down))[1:-1]
+        label = "" if plane.down.axis is None else plane.down.at(position)
+        texts = [_brief(self._cell(x, position)) for x in view.column_range]
         line: Line = [
-            (f"{label:>{self._label_width}}", "dim"),
-            *(self._cell_span(x, position) for x in view.column_range),
+            (f"{label:>{self._margin}}", "dim"),
+            *((f"{text:>{width}}", role_of(text)) for text in texts),
         ]
         strip = draw(self, line)
-        x, cursor_y = self._cursor
-        if cursor_y != position or x not in view.column_range:
+        if spot.y != position or spot.x not in view.column_range:
             return strip
-        start = self._label_width + (x - view.x) * self._cell_width + 1
-        end = start + self._cell_width - 1
+        start = self._margin + (spot.x - view.x) * width + 1
+        end = start + width - 1
         lit = draw(self, line, "cursor" if self.has_focus else "marked")
         return Strip.join([strip.crop(0, start), lit.crop(start, end), strip.crop(end)])
 
-    def action_step(self, steps: int) -> None:
-        self._move(0, steps)
-
-    def action_sideways(self, direction: int) -> None:
-        self._move(direction, 0)
-
-    def action_jump(self, direction: int) -> None:
-        self._move(direction * self._columns, direction * self._rows)
-
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
-        if offset is not None and not self._why_empty():
-            view = self._view
-            x = view.x + (offset.x - self._label_width) // self._cell_width
-            if view.contains(x, view.y + offset.y - 1):
-                self._move(x - self._cursor[0], view.y + offset.y - 1 - self._cursor[1])
-
-    def on_resize(self) -> None:
-        self._fit_content()
+        if offset is not None and self._subject:
+            view, spot = self._view, self._subject.spot
+            x, y = view.x + (offset.x - self._margin) // self._cell_width, view.y + offset.y - 1
+            if view.contains(x, y):
+                self.move(y - spot.y, x - spot.x)
 
     @property
-    def _rows(self) -> int:
-        return math.prod(self._down)
+    def _margin(self) -> int:
+        return _label_width(self._plane.down) + 1
 
     @property
-    def _columns(self) -> int:
-        return math.prod(self._across)
-
-    @property
-    def _label_width(self) -> int:
-        return len(",".join(str(length - 1) for length in self._down)) + 1
+    def _whole(self) -> Region:
+        return Region(0, 0, self._plane.across.count, self._plane.down.count)
 
     @property
     def _columns_in_view(self) -> int:
-        return max((self.size.width - 1 - self._label_width) // self._cell_width, 1)
+        return max((self.size.width - 1 - self._margin) // self._cell_width, 1)
 
     @property
     def _view(self) -> Region:
         left, top = self.scroll_offset
         view = Region(left // self._cell_width, top, self._columns_in_view, self.room.height - 2)
-        return view.intersection(Region(0, 0, self._columns, self._rows))
-
-    def _why_empty(self) -> str:
-        if self._row is None or self._row.shape is None:
-            return "Select an array to see its values."
-        return "The array is empty." if 0 in self._row.shape else ""
+        return view.intersection(self._whole)
 
     def _fit_content(self) -> None:
-        if self._why_empty():
-            self.resize_content(0)
-            return
-        hidden = max(self._columns - self._columns_in_view, 0)
+        hidden = max(self._whole.width - self._columns_in_view, 0)
         width = self.size.width + hidden * self._cell_width if hidden else 0
-        self.resize_content(self._rows + 2, width)
-
-    def _move(self, right: int, down: int) -> None:
-        x = max(0, min(self._cursor[0] + right, self._columns - 1))
-        y = max(0, min(self._cursor[1] + down, self._rows - 1))
-        self._cursor = x, y
-        self._scroll_to_column(min(self._view.x, x))
-        self.jump_to(y=max(min(self.scroll_offset.y, y), y - self.room.height + 3))
-        self.refresh()
+        self.resize_content(self._whole.height + 2, width)
 
     def _scroll_to_column(self, left: int) -> None:
         """Start the view at `left`, or further right if the cursor is there."""
-        self.jump_to(x=max(left, self._cursor[0] - self._columns_in_view + 1) * self._cell_width)
+        cursor = self._subject.spot.x if self._subject else 0
+        self.jump_to(x=max(left, cursor - self._columns_in_view + 1) * self._cell_width)
 
-    def _fetch(self, view: Region) -> None:
-        if self._row and view and not self._asked.contains_region(view):
-            margin = _MARGIN_ROWS, _MARGIN_COLUMNS, _MARGIN_ROWS, _MARGIN_COLUMNS
-            self._asked = view.grow(margin).intersection(Region(0, 0, self._columns, self._rows))
-            self._need_cells(self._row, self._asked)
+    def _fetch(self, subject: Subject, view: Region) -> None:
+        if view and not self._asked[0].contains_region(view):
+            area = view.grow(_MARGIN).intersection(self._whole)
+            part = self._plane.part(area.y, area.x, area.height, area.width)
+            self._asked = area, messages.AskCells(subject.place, subject.row.path, part)
+            self._send(self._asked[1])
 
     def _cell(self, x: int, y: int) -> str:
-        x, y = x - self._window.left, y - self._window.top
-        cells = self._window.cells
-        return cells[y][x] if 0 <= y < len(cells) and 0 <= x < len(cells[y]) else ""
+        area, cells = self._held
+        return cells[y - area.y][x - area.x] if area.contains(x, y) else ""
 
-    def _cell_span(self, x: int, y: int) -> tuple[str, Role]:
-        text = _brief(self._cell(x, y))
-        return f"{text:>{self._cell_width}}", _role(text)
 
-    def _readout(self) -> Line:
-        x, y = self._cursor
-        index = unravel(y, self._down) + unravel(x, self._across)
-        text = self._cell(x, y)
-        return [(f" {index_text(index)} = ", "dim"), (text, _role(text))] if text else []
+def _label_width(run: Run) -> int:
+    return len(str(max(run.start, run.at(run.count - 1))))
 
 
 def _brief(cell: str) -> str:
@@ -177,9 +146,3 @@ def _brief(cell: str) -> str:
         return f"{number(value.real)}{'' if imaginary[0] == '-' else '+'}{imaginary}j"
     except ValueError:
         return cell
-
-
-def _role(text: str) -> Role:
-    if "NaN" in text or "inf" in text:
-        return "trouble"
-    return "dim" if text in ("0", "False") else "plain"

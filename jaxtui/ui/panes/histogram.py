@@ -1,19 +1,20 @@
 """The selected variable at a glance: a large histogram over its statistics."""
 
-import itertools
 from collections.abc import Sequence
 
 from jaxtui.ui.lines import LineView, wrap
-from jaxtui.values.render import histogram_lines, stats_lines
+from jaxtui.values.histograms import MODES, histogram_lines
+from jaxtui.values.render import stats_lines
 from jaxtui.values.summary import Row
-from jaxtui.values.text import Line, fit
+from jaxtui.values.text import Line, side_by_side
 
-_MIN_CHART_HEIGHT = 3
+_MIN_CHART_HEIGHT = 4
 
 
 class HistogramPane(LineView):
     def __init__(self) -> None:
         super().__init__(id="histogram")
+        self.mode = ""
         self._rows: Sequence[Row] = ()
         self._lines: list[Line] = []
 
@@ -22,24 +23,28 @@ class HistogramPane(LineView):
         self._rows = [row for row in rows if not row.is_more]
         self.on_resize()
 
+    def cycle_mode(self) -> None:
+        modes = list(MODES)
+        self.mode = modes[(modes.index(self.mode) + 1) % len(modes)]
+        self.on_resize()
+
     def line_at(self, index: int) -> Line:
-        return self._lines[index]
+        return [(" ", "plain"), *self._lines[index]]
 
     def on_resize(self) -> None:
         width = max((self.size.width - 1) // max(len(self._rows), 1) - 1, 2)
         facts = [_facts(row, width) for row in self._rows]
         has_titles = len(self._rows) > 1
-        room = self.size.height - max(map(len, facts), default=0) - has_titles
+        room = max(
+            self.size.height - max(map(len, facts), default=0) - has_titles, _MIN_CHART_HEIGHT
+        )
         columns = []
         for row, lines in zip(self._rows, facts, strict=True):
             title: list[Line] = [[(row.expression, "name")]] if has_titles else []
             spread = row.summary.spread if row.summary and row.shape != () else None
-            chart = histogram_lines(spread, width, max(room, _MIN_CHART_HEIGHT)) if spread else []
+            chart = histogram_lines(spread, width, room, self.mode) if spread else []
             columns.append([*title, *chart, *lines])
-        self._lines = [
-            [span for line in across for span in fit([(" ", "plain"), *line], width + 1)]
-            for across in itertools.zip_longest(*columns, fillvalue=())
-        ]
+        self._lines = side_by_side(columns, width + 1)
         self.resize_content(len(self._lines))
 
 

@@ -41,7 +41,9 @@ class VariablesPane(CursorView):
 
     def set_summary(self, path: Path, summary: Summary) -> None:
         if row := self.row(path):
-            self.rows[self._positions[path]] = replace(row, summary=summary, pending=False)
+            self.rows[self._positions[path]] = replace(
+                row, summary=summary, pending=summary.progress is not None
+            )
             self._laid_out = (None, [])
             self.refresh()
 

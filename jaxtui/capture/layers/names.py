@@ -1,0 +1,86 @@
+"""Names a module by its place in the model. Only Linen's modules know theirs."""
+
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from jaxtui.engine.libraries import members, traits
+from jaxtui.values.running import locals_of, stack_from
+from jaxtui.values.source import is_library
+
+_MODULES = frozenset({"nnx.Module", "equinox.Module"})
+_MAX_DEPTH = 30
+
+
+class Names:
+    def __init__(self) -> None:
+        self._contents: dict[int, tuple[Any, dict[int, tuple[str, Any]]]] = {}
+
+    def of(
+        self,
+        module: Any,
+        path: tuple[str, ...] | None,
+        callers: Sequence[tuple[Any, str]],
+        frame: FrameType,
+    ) -> str:
+        """`callers` are the modules that are running, outermost first, with their names."""
+        kind = type(module)
+        if path is not None:
+            return ".".join(path) or kind.__name__
+        # The whole model goes by its class, which is no part of its parts' names.
+        owners = [(one, "" if name == type(one).__name__ else name) for one, name in callers]
+        for owner, prefix in reversed(owners):
+            if found := self._inside(owner).get(id(module)):
+                return _joined(prefix, found[0])
+        if not owners:
+            places = (self._inside(owner).get(id(module)) for owner in _modules_on_stack(frame))
+            return max((found[0] for found in places if found), key=len, default=kind.__name__)
+        # A transform such as `scan` or `remat` calls a copy. Its class may tell whose.
+        owner, prefix = owners[-1]
+        alike = [name for name, other in self._inside(owner).values() if type(other) is kind]
+        if len(alike) != 1:
+            originals = _arguments_on_stack(frame, kind)
+            found = next(filter(None, (self._inside(owner).get(id(o)) for o in originals)), None)
+            alike = [found[0] if found else kind.__name__]
+        return _joined(prefix, alike[0])
+
+    def _inside(self, owner: Any) -> dict[int, tuple[str, Any]]:
+        """The modules in a module, by identity."""
+        if id(owner) not in self._contents:
+            found: dict[int, tuple[str, Any]] = {}
+            level, seen = [("", owner)], {id(owner): owner}
+            for _ in range(_MAX_DEPTH):
+                level = [
+                    (_joined(prefix, str(key)), part)
+                    for prefix, value in level
+                    if (parts := members(value))
+                    for key, part in zip(parts.keys, parts.values, strict=True)
+                    if _may_hold_modules(part) and id(part) not in seen
+                ]
+                for name, part in level:
+                    seen[id(part)] = part
+                    found.setdefault(id(part), (name, part))
+            self._contents[id(owner)] = owner, found
+        return self._contents[id(owner)][1]
+
+
+def _may_hold_modules(value: Any) -> bool:
+    return type(value) in (list, tuple, dict) or bool(traits(value) & _MODULES)
+
+
+def _modules_on_stack(innermost: FrameType) -> Iterator[Any]:
+    """The loss function may call `model.encoder(x)`, and never the model itself."""
+    for frame in stack_from(innermost):
+        if not is_library(frame.f_code.co_filename):
+            yield from (value for value in locals_of(frame).values() if traits(value) & _MODULES)
+
+
+def _arguments_on_stack(innermost: FrameType, kind: type) -> Iterator[Any]:
+    for frame in stack_from(innermost):
+        for value in locals_of(frame).values():
+            candidates = value if type(value) is tuple else (value,)
+            yield from (one for one in candidates if type(one) is kind)
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name

@@ -1,0 +1,90 @@
+"""The command that writes arrays to a file."""
+
+import os
+import re
+import shlex
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from jaxtui.engine.commands.looking import run_python
+from jaxtui.engine.node import Node
+from jaxtui.engine.pause import CommandError, Pause
+from jaxtui.engine.totals import array_nodes
+from jaxtui.jax_internals import arrays
+from jaxtui.values.arrays import Array, Missing
+from jaxtui.values.chunks import family, widened
+from jaxtui.values.files import replacing
+from jaxtui.values.text import Line, counted, lines_of, size
+
+_ARGUMENTS = re.compile(r"""(.+?)\s+("[^"]+"|'[^']+'|[^\s"']+)""", re.S)
+
+
+def save(pause: Pause, argument: str) -> None:
+    match = _ARGUMENTS.fullmatch(argument)
+    path = os.path.expanduser(shlex.split(match[2])[0]) if match else ""
+    if not match or not path.endswith((".npy", ".npz")):
+        raise CommandError("Expected an expression and a .npy or .npz file, as in `save x x.npy`.")
+    expression, scope = match[1], pause.scope
+
+    def write() -> list[Line]:
+        named = _named_arrays(expression, scope.evaluate(expression))
+        if path.endswith(".npy") and list(named) != [""]:
+            raise CommandError(f"`{expression}` is no single array. Save it to a .npz file.")
+        portable = {name or "arr_0": _portable(array) for name, array in named.items()}
+        try:
+            with replacing(path) as file:
+                if path.endswith(".npy"):
+                    np.save(file, portable["arr_0"], allow_pickle=False)
+                else:
+                    _save_all(file, portable)
+        except OSError as error:
+            raise CommandError(f"{path} was not written: {error.strerror}.") from None
+        changed = {
+            f" {old.dtype} is stored as {new.dtype}, which holds it exactly and NumPy can load."
+            for old, new in zip(named.values(), portable.values(), strict=True)
+            if old.dtype != new.dtype
+        }
+        what = f"{counted(len(named), 'array')}, {size(os.path.getsize(path))},"
+        return lines_of(f"Saved {what} to {os.path.abspath(path)}.{''.join(sorted(changed))}")
+
+    if os.path.lexists(path):
+        pause.say(f"{path} exists. Overwrite it? [y/N]", "notice")
+        pause.on_yes = lambda: run_python(pause, expression, write)
+    else:
+        run_python(pause, expression, write)
+
+
+def _named_arrays(expression: str, value: Any) -> dict[str, Array]:
+    """Each array under its keys, joined with "/"."""
+    value = np.asarray(value) if type(value) in (bool, int, float, complex) else value
+    named: dict[str, Array] = {}
+    for leaf in array_nodes(Node(expression, "", value)):
+        contents = arrays.read(leaf.value)
+        if isinstance(contents, Missing) or contents.dtype.hasobject:
+            reason = contents.reason if isinstance(contents, Missing) else "an array of objects"
+            raise CommandError(f"Nothing was saved: `{''.join(leaf.path)}` is {reason}.")
+        keys: list[str] = []
+        node = leaf
+        while node.parent:
+            keys, node = [node.name, *keys], node.parent
+        name = "/".join(keys)
+        named[f"{name}#{len(named)}" if name in named else name] = contents
+    if not named:
+        raise CommandError(f"`{expression}` holds no array.")
+    return named
+
+
+def _portable(array: Array) -> Array:
+    """NumPy would load bfloat16 and its kin as raw bytes."""
+    is_foreign = array.dtype.type.__module__ != "numpy" and family(array.dtype) != "-"
+    return widened(array) if is_foreign else array
+
+
+def _save_all(file: Any, named: dict[str, Array]) -> None:
+    """`np.savez` would take arrays named "file" and "allow_pickle" for its own arguments."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in named.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -1,0 +1,18 @@
+"""What a session carries from one stop to the next."""
+
+from dataclasses import dataclass, field
+
+from jaxtui.engine.breakpoints import Breakpoints
+from jaxtui.engine.layers import Layers
+from jaxtui.engine.past import Past
+from jaxtui.engine.watches import Watches
+
+
+@dataclass
+class Memory:
+    breakpoints: Breakpoints = field(default_factory=Breakpoints)
+    watches: Watches = field(default_factory=Watches)
+    layers: Layers = field(default_factory=Layers)
+    past: Past = field(default_factory=Past)
+    displays: dict[str, str] = field(default_factory=dict)
+    """The expressions to show at every stop, and what each showed last."""

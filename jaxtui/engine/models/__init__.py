@@ -1,0 +1,1 @@
+"""Models, as the Model tab and the `model` command show them."""

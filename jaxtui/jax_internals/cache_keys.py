@@ -1,0 +1,41 @@
+"""Makes JAX trace functions again, by changing the key of its caches.
+
+`jax.clear_caches` would do for good what is wanted for a while, and can abort jax 0.7.0.
+"""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax._src import config
+
+
+def retrace_from_now_on() -> None:
+    if hasattr(jax, "make_user_context"):
+        generation = _context("generation")
+        generation.set_global(generation.value + 1)
+    else:
+        jax.config.update("jax_pgle_profiling_runs", config.pgle_profiling_runs.value + 1)
+
+
+def traced_apart(purpose: str) -> AbstractContextManager[Any]:
+    """In the block, this thread has traces of its own, which the next such block finds again."""
+    block: AbstractContextManager[Any]
+    if hasattr(jax, "make_user_context"):
+        block = _context(purpose)(1)
+    else:  # A setting that is in every key, and that only a GPU profiler reads.
+        block = config.pgle_profiling_runs(
+            config.pgle_profiling_runs.value + 1000 * _number(purpose)
+        )
+    return block
+
+
+@functools.cache
+def _context(purpose: str) -> Any:
+    return jax.make_user_context(0)
+
+
+@functools.cache
+def _number(purpose: str) -> int:
+    return _number.cache_info().currsize + 1

@@ -1,3 +1,0 @@
-"""The values of JAXTUI_UI."""
-
-MODES = ("auto", "tui", "plain", "off")
