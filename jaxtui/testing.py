@@ -91,7 +91,7 @@ def _serve(stops: tuple[Stop, ...], channel: Channel) -> None:
     server, memory = Server(channel), Memory()
     with contextlib.closing(channel), contextlib.suppress(LinkClosed):
         for stop in stops:
-            frame = stop.frames[0]
+            frame = stop.place
             point = memory.breakpoints.at(frame.filename, frame.lineno, Trigger(name=stop.name))
             point.hits = stop.hit or 0
             resume = server.serve(Pause(stop, point, memory, plant))

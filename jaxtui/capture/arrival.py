@@ -47,6 +47,8 @@ class Arrival:
             return self._sampled(slot, array, index, lane)
         copy = array[index].view(HostCopy)
         copy.weak_type, copy.sharded_as = slot.weak, self.shardings.get(slot.position, "")
+        if lane is None:
+            copy.lane_axes = self.batch.mapped[1 + slot.position]
         if slot.key_kind is None:
             return copy
 

@@ -58,10 +58,14 @@ class Past:
         is_behind = self._trimming is not None and self._trimming.is_alive()
         # While older arrays wait for their statistics, more must not pile up behind them.
         copier = _Copier(0 if is_behind and self._bytes() > 2 * budget else budget, not is_behind)
-        own = [replace(f, locals={}, note="not kept") if f.library else f for f in stop.frames[1:]]
-        frames = tuple(map(copier.frame, [stop.frames[0], *own]))
+        frames = tuple(
+            copier.frame(replace(f, locals={}, note="not kept") if f.library and not is_top else f)
+            for f in stop.frames
+            for is_top in [f is stop.place]
+        )
         lanes = stop.lanes and replace(stop.lanes, frames_in=lambda lane: iter(frames))
-        frozen = replace(stop, frames=frames, lanes=lanes, edit=None, curves=(), caller_ran_on=True)
+        frozen = replace(stop, frames=frames, lanes=lanes, edit=None, curves=(), timeline=None)
+        frozen = replace(frozen, caller_ran_on=True)
         kept = [*self.kept, Kept(self.count, frozen, copier.overhead, copier.sizes)][-MAX_STOPS:]
         while len(kept) > 1 and sum(one.overhead for one in kept) > budget // 4:
             del kept[0]

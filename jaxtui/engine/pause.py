@@ -22,6 +22,8 @@ from jaxtui.values.text import Line, Role, lines_of
 class Resume(enum.Enum):
     CONTINUE = enum.auto()
     QUIT = enum.auto()
+    STEP = enum.auto()
+    """Go on as far as the pause's `motion` says."""
 
 
 class CommandError(Exception):

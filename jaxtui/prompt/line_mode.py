@@ -36,8 +36,11 @@ def run_line_mode(pause: Pause, source: TextIO | None = None) -> Resume:
                 if line is None:
                     pause.say("")
                     return Resume.QUIT
+                shown = pause.live
                 if resume := console.run(line):
                     return resume
+                if pause.live is not shown:  # A step in a recording.
+                    _announce(pause)
             except KeyboardInterrupt:
                 console.abandon_block()
                 pause.say("")
@@ -52,7 +55,7 @@ def write_text(output: TextIO, text: str) -> None:
 def _announce(pause: Pause) -> None:
     stop = pause.stop
     pause.say(stop.header)
-    place = stop.frames[0]
+    place = stop.place
     pause.write(listing(place, place.lineno, place.lineno)[::-1])
     if stop.lanes and stop.lanes.count > 1:
         pause.say(f"{stop.lanes.overview} `lane N` and `lane all` show others.")

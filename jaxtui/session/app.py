@@ -56,7 +56,7 @@ class App:
             is_last = pause.breakpoints.detached or (is_exiting() and not _closes_at_exit)
             if is_last or not can_spawn():
                 self._take_back()
-            elif resume is Resume.CONTINUE:
+            elif resume is not Resume.QUIT:
                 self._resumed = next_stop = threading.Event()
                 spawn(lambda: self._linger(next_stop))
         return resume

@@ -59,7 +59,7 @@ class FrontEnds:
             warn(notice)
         if pause.breakpoint.is_news("no terminal"):
             warn(
-                f"passing the breakpoint at {pause.stop.frames[0].place}: the program is not in the"
+                f"passing the breakpoint at {pause.stop.place.place}: the program is not in the"
                 " foreground of a terminal. JAXTUI_UI=plain reads commands from standard input."
             )
         return Resume.CONTINUE

@@ -17,6 +17,8 @@ class HostCopy(np.ndarray[Any, Any]):
 
     weak_type = False
     sharded_as = ""
+    lane_axes: tuple[bool, ...] = ()
+    """In the view of all lanes: which of the `vmap`s' axes it has, in front of its own."""
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         result = np.asarray(array)

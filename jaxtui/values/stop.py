@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -121,6 +121,39 @@ class Planted:
     is_running: bool
 
 
+@dataclass(frozen=True)
+class Moment:
+    """A place in a recording: a line that is about to run, or a function that returns."""
+
+    filename: str
+    lineno: int
+    depth: int
+    """How many recorded calls are open."""
+    call: int
+    """The same for all the moments of one call of a function."""
+    is_return: bool = False
+    library: bool = False
+    changed: tuple[str, ...] = ()
+    """The variables that got their value since this call's moment before."""
+    troubled: tuple[str, ...] = ()
+    """Those among them that hold a NaN or an inf."""
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """A stop's place in the recording of a call."""
+
+    moments: Sequence[Moment]
+    position: int
+    stop_at: Callable[[int], "Stop"] = field(repr=False)
+    """The stop at a position, without its timeline. Unchanged values are the same objects."""
+    first_trouble: int | None = None
+    """The line that makes the first NaN or inf."""
+
+    def moved_to(self, position: int) -> "Stop":
+        return replace(self.stop_at(position), timeline=replace(self, position=position))
+
+
 @dataclass(frozen=True, eq=False)
 class Stop:
     frames: tuple[Frame, ...]
@@ -144,11 +177,26 @@ class Stop:
     edit: Edit | None = None
     curves: tuple[Curve, ...] = field(default=(), repr=False)
     layers: tuple[Layer, ...] = field(default=(), repr=False)
+    top: int = 0
+    """The frame that the header names. Any before it are a library's."""
+    iterations: tuple[int, ...] = ()
+    """Of the compiled loops around it, outermost first, each in forward order."""
+    context: tuple[str, ...] = ()
+    """Coordinates that have no place in the header, such as the call's number."""
+    why: tuple[str, ...] = field(default=(), repr=False)
+    """How a NaN got from here to the output."""
+    timeline: Timeline | None = field(default=None, repr=False)
+    process: int | None = None
+    """Set if the job has several."""
+
+    @property
+    def place(self) -> Frame:
+        return self.frames[self.top]
 
     @property
     def site(self) -> object:
         """The same for the stops of one breakpoint."""
-        return self.frames[0].filename, self.frames[0].lineno, self.name, self.backward
+        return self.place.filename, self.place.lineno, self.name, self.backward
 
     @property
     def lane(self) -> int | None:
@@ -163,7 +211,8 @@ class Stop:
     @property
     def opening_index(self) -> int:
         """The first frame that has variables, so that a bare `lambda` is passed over."""
-        return next((i for i, frame in enumerate(self.frames) if frame.variables), 0)
+        below = range(self.top, len(self.frames))
+        return next((i for i in below if self.frames[i].variables), self.top)
 
     @property
     def locals(self) -> Mapping[str, Any]:
@@ -175,14 +224,20 @@ class Stop:
 
     @property
     def coordinates(self) -> tuple[str, ...]:
-        numbers = {"hit": self.hit, "lane": self.lane, "device": self.device.number}
-        found = [f"{word} {number}" for word, number in numbers.items() if number is not None]
+        numbers = [
+            ("hit", self.hit),
+            *(("iteration", iteration) for iteration in self.iterations),
+            ("lane", self.lane),
+            ("device", self.device.number),
+            ("process", self.process),
+        ]
+        found = [f"{word} {number}" for word, number in numbers if number is not None]
         return ("backward pass", *found) if self.backward else tuple(found)
 
     @property
     def header(self) -> str:
         """One line that scripts may parse; its form is fixed."""
-        frame = self.frames[0]
+        frame = self.place
         cause = f": {self.cause}" if self.cause else ""
         coordinates = f" ({', '.join(self.coordinates)})" if self.coordinates else ""
         return f"Stopped at {frame.place} in {printable(frame.function)}{cause}{coordinates}"
