@@ -72,8 +72,8 @@ def main():
     model = CNN(nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)
     random = np.random.default_rng(0)
-    for step in range(60):
-        loss = train_step(model, optimizer, *batch(random), step == 59)
+    for step in range(40):
+        loss = train_step(model, optimizer, *batch(random), step == 39)
     print(f"The loss is {loss:.3f}; guessing gives {np.log(3):.3f}.")
 
 

@@ -1,4 +1,4 @@
-"""Draws docs/screenshot.png from the demo's stop: `make screenshot`.
+"""Draws the manual's pictures from the demos' stops: `make screenshot`.
 
 It needs the DejaVu Sans Mono font (Debian: fonts-dejavu-core).
 """
@@ -14,7 +14,6 @@ from rich.cells import cell_len
 from jaxtui import testing
 
 DOCS = Path(__file__).resolve().parent
-DEMO = str(DOCS.parent / "demos" / "train_nnx.py")
 CELL_WIDTH, CELL_HEIGHT, FONT_SIZE, MARGIN = 15, 29, 25, 14
 BLOCKS = "▁▂▃▄▅▆▇█"
 BRAILLE = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3)]
@@ -51,18 +50,31 @@ def picture(app):
     return image
 
 
-async def main():
+def first_stop(demo):
+    path = str(DOCS.parent / "demos" / demo)
     with testing.collect_stops() as stops:
-        runpy.run_path(DEMO, run_name="__main__")
+        runpy.run_path(path, run_name="__main__")
     frames = stops[0].frames
-    outermost = max(i for i, frame in enumerate(frames) if frame.filename == DEMO)
-    without_this_script = dataclasses.replace(stops[0], frames=frames[: outermost + 1])
-    async with testing.pilot(without_this_script, size=(128, 40)) as pilot:
-        await pilot.press("home", "down", "down", "right", "end")
-        await testing.settle(pilot)
-        await pilot.press("end", "p", *"jnp.where(~mask.any(axis=-1))", "enter", "escape")
-        await testing.settle(pilot)
-        picture(pilot.app).quantize(128).save(DOCS / "screenshot.png", optimize=True)
+    outermost = max(i for i, frame in enumerate(frames) if frame.filename == path)
+    return dataclasses.replace(stops[0], frames=frames[: outermost + 1])  # Without this script.
+
+
+async def draw(name, stop, *key_groups, size=(128, 40)):
+    async with testing.pilot(stop, size=size) as pilot:
+        for keys in key_groups:
+            await pilot.press(*keys)
+            await testing.settle(pilot)
+        picture(pilot.app).quantize(128).save(DOCS / f"{name}.png", optimize=True)
+
+
+async def main():
+    await draw(
+        "screenshot",
+        first_stop("train_nnx.py"),
+        ["home", "down", "down", "right", "end"],
+        ["end", "p", *"jnp.where(~mask.any(axis=-1))", "enter", "escape"],
+    )
+    await draw("model", first_stop("dead_relu.py"), ["M"], ["z"], size=(128, 22))
 
 
 if __name__ == "__main__":

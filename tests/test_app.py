@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtui import testing
 from jaxtui.engine.commands import COMMANDS
 from jaxtui.ui.keys import KEYS
+from jaxtui.ui.layout import VIEWS
 from tests.helpers import click, enter, press, stop_with, stops_of
 from tests.models import Block
 
@@ -128,7 +129,7 @@ async def test_the_next_stop_keeps_the_tree_as_it_was_left():
         assert "[0] = 10" in await press(pilot, "end", "right", "down", "g")
         screen = await press(pilot, "c")
         assert "hit 2" in screen.splitlines()[0]
-        assert "w i32[2] all 20" in screen
+        assert "w• i32[2] all 20" in screen
         assert "[0] = 20" in screen
         await press(pilot, "q")
         assert not pilot.app.is_running
@@ -178,10 +179,10 @@ async def test_resizing_folds_panes_into_tabs_and_loses_none(stop):
         assert "first at [0,0]" in await click(pilot, "Histogram")
         assert "▸ attention" in await click(pilot, "Frames")
         visited = set()
-        for _ in range(7):
+        for _ in range(9):
             await press(pilot, "tab")
             visited.add(pilot.app.focused.id)
-        assert visited == {"frames", "source", "variables", "histogram", "grid", "prompt", "output"}
+        assert visited == {"frames", "source", "variables", "model", *VIEWS, "prompt", "output"}
         for size in [(20, 6), (200, 60)]:
             await pilot.resize_terminal(*size)
             screen = await press(pilot)
@@ -197,7 +198,7 @@ async def test_zoom(stop):
 
 
 async def test_help_has_every_key_and_command(stop):
-    async with testing.pilot(stop, size=(120, 70)) as pilot:
+    async with testing.pilot(stop, size=(120, 130)) as pilot:
         screen = await click(pilot, "? help") + await press(pilot, "end")
         assert all(entry.summary in screen for entry in (*KEYS, *COMMANDS))
         assert "Any other line" not in await press(pilot, "q")

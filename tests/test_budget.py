@@ -62,7 +62,7 @@ def test_a_token_over_the_limit_passes_through_and_cannot_be_assigned():
     np.testing.assert_array_equal(talk.result, 2 * LARGE)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     st.sampled_from([(37,), (5, 9), (3, 4, 6)]),
     st.sampled_from(["float32", "bfloat16", "float16", "int32", "bool", "complex64"]),

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxtui.engine.breakpoints import Breakpoints
 from jaxtui.engine.commands import COMMANDS
 from jaxtui.engine.completion import complete
+from jaxtui.engine.memory import Memory
 from jaxtui.engine.pause import Pause
 from jaxtui.engine.triggers import Trigger
 from tests.helpers import Talk, answers, stop_with
@@ -159,8 +159,8 @@ def test_stats_and_hist():
     lines = ["stats x", "hist x", "stats tree", "hist tree", "stats 'text'"]
     stats, hist, rolled_up, not_one, no_array = answers(lines, x=x, tree={"a": [x], "b": x + 1})
     assert " ".join(stats.split()) == (
-        "x f32[2,3] min 0 max 4 mean 2 std 1.581 size 6 zero 1"
-        " NaN 1 first at [0,2] inf 1 first at [1,1]"
+        "x f32[2,3] min 0 max 4 mean 2 std 1.581 size 6 zero 1 (17%)"
+        " NaN 1 first at [0,2] -inf 1 first at [1,1]"
     )
     assert hist.splitlines()[1].count("█") == 4
     assert "NaN 2\ninf 2\n  in tree['a'][0]\n  in tree['b']" in rolled_up
@@ -227,7 +227,7 @@ def test_moving_and_listing():
 def test_help_lists_every_command():
     everything, one = at_double("help", "help hist").answers
     assert all(command.summary in everything for command in COMMANDS)
-    assert one == "hist EXPR  Histogram of an array"
+    assert one == "hist EXPR  Histogram of an array; `log` or `mag` may follow"
 
 
 @pytest.mark.parametrize(
@@ -244,8 +244,8 @@ def test_help_lists_every_command():
 )
 def test_completion(text, expected):
     stop = stop_with(params={"layer": jnp.ones(2), "last": 1}, boom=pytest.fail)
-    breakpoints = Breakpoints()
-    start, words = complete(Pause(stop, breakpoints.at("", 1, Trigger()), breakpoints), text)
+    memory = Memory()
+    start, words = complete(Pause(stop, memory.breakpoints.at("", 1, Trigger()), memory), text)
     assert (start, set(words)) == (expected[0], set(expected[1]))
 
 

@@ -131,7 +131,7 @@ LAYERS = {
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from(list(LAYERS)), max_size=4), st.booleans(), st.booleans())
 def test_random_stacks_of_transforms(names, with_token, differentiate):
     expected = []

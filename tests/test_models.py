@@ -103,7 +103,13 @@ def test_a_plain_pytree_by_size_or_by_name_or_not_at_all():
     found, named = answers(["model", "model other"], ws=layers, other={"a": np.ones(2)})
     assert table(found)[1].startswith("ws list 8 64 B")
     assert table(named)[1].startswith("other dict 2 16 B")
-    assert "No model was found" in answers(["model"], x=X)[0]
+
+
+def test_a_stack_with_no_model_says_so():
+    def alone(x):
+        jaxtui.breakpoint(num_frames=1)
+
+    assert "No model was found" in Talk(["model"], alone, X).answers[0]
 
 
 async def test_the_model_tab_scrolls_through_ten_thousand_leaves():

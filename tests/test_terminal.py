@@ -228,8 +228,8 @@ def test_stops_from_threads_and_devices_queue_up(programs):
     seen = set()
     for hit in (1, 2, 3, 4):
         terminal.wait_until(lambda hit=hit: f"· hit {hit}" in terminal.text)
-        terminal.wait_until(lambda: set(re.findall(r" y +i32\[\] +(\d+)", terminal.text)) - seen)
-        seen.update(re.findall(r" y +i32\[\] +(\d+)", terminal.text))
+        terminal.wait_until(lambda: set(re.findall(r" y•? +i32\[\] +(\d+)", terminal.text)) - seen)
+        seen.update(re.findall(r" y•? +i32\[\] +(\d+)", terminal.text))
         terminal.type("c")
     assert terminal.wait_for_status() == 0
     assert seen == {"111", "222", "333", "444"}
