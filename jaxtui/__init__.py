@@ -4,9 +4,13 @@
 # not import JAX before the program does: so each function imports what it needs when it is called.
 import sys as _sys
 from contextlib import AbstractContextManager as _Block
-from typing import Any, TypeVar, overload
+from os import PathLike as _PathLike
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-__all__ = ["breakpoint", "install", "layers", "watch"]
+if TYPE_CHECKING:
+    from jaxtui.values.stop import Stop
+
+__all__ = ["breakpoint", "install", "layers", "load", "watch"]
 
 _T = TypeVar("_T")
 
@@ -61,3 +65,14 @@ def install() -> None:
     from jaxtui.capture import install
 
     install.install()
+
+
+def load(path: str | _PathLike[str]) -> "Stop":
+    """Read a dump: `load(path).locals["x"]` is a NumPy array, and `.frames` has the callers.
+
+    Nothing in the file is run. Arrays are read-only, and come from the disk when they are used.
+    A file that is damaged, or no dump, raises ValueError.
+    """
+    from jaxtui.dumps.reading import Dump
+
+    return Dump(path).stop(checks_at_once=True)

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from jaxtui.engine.structure import Parts, arrays_in, parts_of
+from jaxtui.values.records import Opaque, is_record
 from jaxtui.values.stop import own_attributes
 
 _CLASSES = {
@@ -19,11 +20,15 @@ _CLASSES = {
 
 def traits(value: object) -> frozenset[str]:
     """The classes above that this is an instance of, such as "nnx.Param"; and "optax"."""
+    if is_record(value):
+        return value.__layout__.traits
     return _traits_of(type(value))  # type: ignore[arg-type]
 
 
 def type_name(value: object) -> str:
-    return type(value).__name__
+    if is_record(value):
+        return value.__layout__.type_name
+    return value.type_name if type(value) is Opaque else type(value).__name__
 
 
 def contents(variable: Any) -> Any:
@@ -35,7 +40,7 @@ def contents(variable: Any) -> Any:
 def members(value: object) -> Parts | None:
     """One level of a value. An NNX object shows its submodules and variables, and no settings."""
     known = traits(value)
-    if "nnx.Pytree" not in known:
+    if "nnx.Pytree" not in known or is_record(value):
         return parts_of(value)
     found = {
         name: member

@@ -9,7 +9,7 @@ from jaxtui.engine import libraries
 from jaxtui.engine.changes import ABSENT, UNKNOWN, differs, parts_by_step
 from jaxtui.engine.structure import MAX_DEPTH, Parts, may_hold_arrays, safe_repr
 from jaxtui.jax_internals import arrays
-from jaxtui.values.arrays import Array, Missing, Sampled, type_label
+from jaxtui.values.arrays import DAMAGED, Array, Missing, Sampled, is_damaged, type_label
 from jaxtui.values.elements import exact_text
 from jaxtui.values.summary import Path, Row, Summary
 from jaxtui.values.text import counted, number, printable, shorten
@@ -91,7 +91,7 @@ class Node:
     def contents(self) -> Array | None:
         array = self.value.slice if type(self.value) is Sampled else self.value
         found = arrays.read(array) if self.is_array and array is not None else None
-        return None if isinstance(found, Missing) else found
+        return None if isinstance(found, Missing) or is_damaged(found) else found
 
     def row(self, shown: int = 0) -> Row:
         row = Row(self.path, self.name, kind=self.kind, note=self.note, summary=self.summary)
@@ -116,6 +116,8 @@ class Node:
         row = replace(row, sharding=arrays.sharding_of(self.value))
         if reason := arrays.why_unreadable(self.value):
             return replace(row, text=reason)
+        if is_damaged(self.value, may_read=False):
+            return replace(row, text=DAMAGED, summary=None)
         if arrays.is_key(self.value):
             bits = self.contents()
             text = "" if self.shape else str(bits)

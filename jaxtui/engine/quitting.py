@@ -16,7 +16,7 @@ import threading
 import time
 import weakref
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import jax
 
@@ -48,7 +48,18 @@ class Quit(SystemExit):
             _main_is_leaving.set()
 
 
+class Ending(Protocol):
+    """What `q` has set in motion."""
+
+    is_over: bool
+    """The process lives on, and may stop again."""
+
+    def leave(self, origin: Origin) -> None: ...
+
+
 class Quitting:
+    is_over = False
+
     def __init__(self, origin: Origin) -> None:
         """Begin on the stopped thread, which must then call `leave`."""
         self._began = time.monotonic()

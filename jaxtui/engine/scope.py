@@ -15,6 +15,7 @@ import numpy as np
 from jaxtui.engine.structure import ArrayMapper, Parts, arrays_in, function_parts, parts_of
 from jaxtui.engine.threads import run_aside
 from jaxtui.jax_internals.arrays import Workbench, needs_64_bits, with_64_bits
+from jaxtui.values.arrays import DAMAGED, Missing, Sampled, is_damaged
 from jaxtui.values.source import is_library, names_in
 from jaxtui.values.stop import Frame, is_definition
 
@@ -161,6 +162,8 @@ class Scope:
                 self._adopted.add(name)
 
     def _adopt_array(self, array: Any) -> Any:
+        if is_damaged(array.slice if type(array) is Sampled else array):
+            return Missing(array.shape, array.dtype, DAMAGED)
         twin = workbench().adopt(array)
         self._uses_64_bits |= needs_64_bits(twin)
         return twin

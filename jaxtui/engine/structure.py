@@ -20,11 +20,12 @@ import numpy as np
 from jaxtui.jax_internals.arrays import is_array
 from jaxtui.jax_internals.pytrees import children_of
 from jaxtui.values.chunks import Checkpoint, carry_on
+from jaxtui.values.records import Opaque, is_record
 from jaxtui.values.source import names_in
 from jaxtui.values.stop import Unkept, is_definition, own_attributes
 
 MAX_DEPTH = 100
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type, Unkept})
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type, Unkept, Opaque})
 _RECORDS = ("SimpleNamespace", "Namespace", "UserDict", "UserList")
 
 
@@ -59,6 +60,9 @@ def parts_of(value: Any) -> Parts | None:
         return None
     if kind in (list, tuple):
         return Parts(range(len(value)), value, kind, mutable=kind is list)
+    if is_record(value):
+        layout = value.__layout__
+        return Parts(layout.keys, value.__members__, layout.filled, layout.attributes, False)
     try:
         if kind is dict:
             return _dict_parts(value)

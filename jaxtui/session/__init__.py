@@ -10,9 +10,10 @@ from typing import Any
 
 from jaxtui.engine.memory import Memory
 from jaxtui.engine.pause import Pause, Resume
-from jaxtui.engine.quitting import Quitting
+from jaxtui.engine.quitting import Ending
 from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals.callback import Origin
+from jaxtui.jax_internals.processes import this_process
 from jaxtui.jax_internals.shutdown import wait_for_callbacks
 from jaxtui.link.output import warn
 from jaxtui.session.front_ends import FrontEnds
@@ -44,7 +45,7 @@ class Session:
         self.breakpoints = self.memory.breakpoints
         self._hints_given: set[str] = set()
         self._turn = threading.Lock()
-        self._quitting: Quitting | None = None
+        self._quitting: Ending | None = None
 
     @property
     def is_off(self) -> bool:
@@ -52,15 +53,17 @@ class Session:
 
     def handle(self, hit: Hit) -> None:
         with self._turn:
+            if self._quitting and self._quitting.is_over:  # It ended only a notebook's cell.
+                self._quitting = None
             if not self._quitting and not self.breakpoints.detached:
                 resume = Resume.CONTINUE
                 with faults_reported():
                     resume = self._stop_if_due(hit)
                 if resume is Resume.QUIT:
-                    self._front_ends.close()
-                    self._quitting = Quitting(hit.origin)
-        if self._quitting:
-            self._quitting.leave(hit.origin)
+                    self._quitting = self._front_ends.quit(hit.origin)
+            quitting = self._quitting
+        if quitting:
+            quitting.leave(hit.origin)
 
     def close(self) -> None:
         """At exit. Computations that the main thread ran ahead of may still stop."""
@@ -83,6 +86,7 @@ class Session:
             notices=(*stop.notices, *hints),
             curves=self.memory.watches.curves(),
             layers=self.memory.layers.snapshot(hit.launch),
+            process=this_process().index,
         )
         pause = Pause(stop, point, self.memory, hit.plant)
         resume = self._show(pause) if self._show else self._front_ends.show(pause, hit.jdb_keywords)

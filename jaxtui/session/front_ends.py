@@ -5,6 +5,8 @@ import stat
 from typing import Any
 
 from jaxtui.engine.pause import Pause, Resume
+from jaxtui.engine.quitting import Ending, Quitting
+from jaxtui.jax_internals.callback import Origin
 from jaxtui.link.channel import LinkClosed
 from jaxtui.link.output import warn
 from jaxtui.link.terminal import Terminal
@@ -46,6 +48,10 @@ class FrontEnds:
                 warn(f"the app {ending}. Going on in line mode.")
         with terminal.as_input() as stream:
             return run_line_mode(pause, stream)
+
+    def quit(self, origin: Origin) -> Ending:
+        self.close()
+        return Quitting(origin)
 
     def close(self) -> None:
         app, self._app = self._app, None

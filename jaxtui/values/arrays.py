@@ -1,6 +1,7 @@
 """The forms that an array takes in a stop."""
 
 import re
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from jaxtui.values.summary import Summary
 
 Array = NDArray[Any]
+DAMAGED = "damaged in the dump: it fails its checksum"
 
 
 class HostCopy(np.ndarray[Any, Any]):
@@ -26,6 +28,27 @@ class HostCopy(np.ndarray[Any, Any]):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+
+class StoredBytes(np.ndarray[Any, Any]):
+    """The part of a dump that an array is a view of. It is checked when it is first used."""
+
+    checksum = 0
+    verdict: bool | None = None
+
+    def is_intact(self) -> bool:
+        if self.verdict is None:
+            self.verdict = zlib.crc32(self.data) == self.checksum
+        return self.verdict
+
+
+def is_damaged(array: Any, may_read: bool = True) -> bool:
+    """Whether this array lies in a dump, and is not what was written there."""
+    while issubclass(type(array), np.ndarray):
+        if type(array) is StoredBytes:
+            return not array.is_intact() if may_read else array.verdict is False
+        array = array.base
+    return False
 
 
 @dataclass(frozen=True)

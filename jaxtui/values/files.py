@@ -6,14 +6,18 @@ import secrets
 from collections.abc import Iterator
 from typing import BinaryIO
 
+DRAFT_SUFFIX = ".jaxtui-part"
+
 
 @contextlib.contextmanager
 def replacing(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
     """What was at `path` stays until the block has ended well."""
-    draft = os.path.join(os.path.dirname(path), f".jaxtui-{secrets.token_hex(6)}.part")
+    draft = os.path.join(os.path.dirname(path), f".{secrets.token_hex(6)}{DRAFT_SUFFIX}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())  # A network disk says only now that it is full.
         os.replace(draft, path)
     finally:
         with contextlib.suppress(OSError):

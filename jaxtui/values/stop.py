@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -12,6 +13,7 @@ from jaxtui.values.summary import Curve, Layer, unravel
 from jaxtui.values.text import printable
 
 AS_TRACED = "as traced"
+_IPYTHONS_NAMES = re.compile(r"In|Out|exit|quit|get_ipython|_|_[iod]h|_i{1,3}|_i?\d+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +43,14 @@ class Frame:
     @property
     def variables(self) -> dict[str, Any]:
         """The locals worth listing: a module's imports and definitions are not."""
+        return {name: value for name, value in self.locals.items() if self.lists(name)}
+
+    def lists(self, name: str) -> bool:
         if self.qualname != "<module>":
-            return {name: value for name, value in self.locals.items() if name != "__class__"}
-        return {
-            name: value
-            for name, value in self.locals.items()
-            if not str(name).startswith("__") and not is_definition(value)
-        }
+            return name != "__class__"
+        if "_ih" in self.locals and _IPYTHONS_NAMES.fullmatch(str(name)):
+            return False
+        return not str(name).startswith("__") and not is_definition(self.locals[name])
 
     def note_on(self, name: str) -> str:
         return self.notes.get(name, self.note)
@@ -211,8 +214,8 @@ class Stop:
     @property
     def opening_index(self) -> int:
         """The first frame that has variables, so that a bare `lambda` is passed over."""
-        below = range(self.top, len(self.frames))
-        return next((i for i in below if self.frames[i].variables), self.top)
+        below = list(enumerate(self.frames))[self.top :]
+        return next((i for i, f in below if any(map(f.lists, list(f.locals)))), self.top)
 
     @property
     def locals(self) -> Mapping[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from jaxtui.engine.commands import (
     comparing,
+    dumping,
     earlier,
     history,
     lanes,
@@ -60,6 +61,7 @@ COMMANDS = (
     _command("layers", "", "Each module's output and gradient", models.layers),
     _command("diff", "EXPR[, EXPR]", "Compare with the last hit, or two values", comparing.diff),
     _command("save", "EXPR FILE", "Write arrays to a .npy or .npz file", saving.save),
+    _command("dump", "[FILE]", "Save this stop, for `jaxtui open`", dumping.dump),
     _command("display", "[EXPR]", "Show a value at every stop", earlier.display),
     _command("undisplay", "[EXPR]", "Show it, or all of them, no more", earlier.undisplay),
     _command("stop", "[N|prev|next]", "Look at an earlier stop, or list them", earlier.stop),

@@ -1,0 +1,196 @@
+"""The container of a dump: a ZIP archive of one JSON document and `.npy` files, as `.npz` is."""
+
+import contextlib
+import io
+import json
+import math
+import mmap
+import os
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxtui.values.arrays import Array, StoredBytes
+from jaxtui.values.text import printable, shorten, size
+
+SUFFIX = ".jaxtui"
+VERSION = 1
+MAX_DOCUMENT_BYTES = 128 << 20
+MAX_ARRAYS = 200_000
+MAX_NAME_LENGTH = 100
+MAX_NESTING = 100
+MEMBER_OVERHEAD = 768
+"""At most this much is written for an array besides its elements."""
+
+_LABEL, _DOCUMENT = "jaxtui.json", "stop.json"
+_MAX_LABEL_BYTES = 1 << 20
+_MAX_DIRECTORY_BYTES = 48 << 20
+_CHECKED_ON_OPENING = 32 << 20
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_ZIP64_FIELD = 20
+_PADDING_FIELD = 0xD935  # As Android's zipalign has it.
+_ALIGNMENT = 64
+_PIECE = 1 << 24
+
+
+class DumpError(ValueError):
+    """A file cannot be read as a dump. The message is one line."""
+
+
+def packed(document: object) -> bytes:
+    data = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise DumpError(f"its structure takes more than {size(MAX_DOCUMENT_BYTES)}")
+    return data
+
+
+def write(
+    file: BinaryIO, label: Mapping[str, Any], document: bytes, arrays: Mapping[str, Array]
+) -> None:
+    with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
+        archive.writestr(_member(_LABEL), packed({"version": VERSION, **label}))
+        archive.writestr(_member(_DOCUMENT), document, zipfile.ZIP_DEFLATED)
+        for name, array in arrays.items():
+            member = _member(f"{name}.npy")
+            # Aligned elements can be mapped into memory, and handed to XLA without a copy.
+            start = file.tell() + _LOCAL_HEADER.size + len(member.filename) + _ZIP64_FIELD + 4
+            padding = -start % _ALIGNMENT
+            member.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
+            with archive.open(member, "w", force_zip64=True) as stream:
+                _write_array(stream, array)
+            member.extra = b""
+
+
+def _member(name: str) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name)
+    member.external_attr = (stat.S_IFREG | 0o600) << 16
+    return member
+
+
+def _write_array(stream: Any, array: Array) -> None:
+    if array.dtype.isbuiltin == 2:  # NumPy could not load bfloat16 and its kin, but it can bits.
+        array = array.view(f"u{array.dtype.itemsize}")
+    descr = np.lib.format.dtype_to_descr(array.dtype)
+    header = {"descr": descr, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(stream, header)
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    step = max(_PIECE // (array.itemsize or 1), 1)
+    for start in range(0, array.size if array.itemsize else 0, step):
+        # A copy, so that the checksum is of what is written even if a thread changes the array.
+        stream.write(flat[start : start + step].tobytes())
+
+
+class Container:
+    """Opening it reads the label and the list of members, and nothing else."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self._stored: dict[str, StoredBytes] = {}
+        with self.refusing(), self._opened() as file:
+            start = file.read(_LOCAL_HEADER.size + len(_LABEL))
+            if not start.startswith(b"PK\3\4") or not start.endswith(_LABEL.encode()):
+                raise self.error("is not a jaxtui dump")
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            try:
+                with zipfile.ZipFile(file) as archive:
+                    self._members = {member.filename: member for member in archive.infolist()}
+            except zipfile.BadZipFile:
+                raise self.error("is cut short or damaged. Copy it again") from None
+            self.label = self._json(_LABEL, _MAX_LABEL_BYTES)
+            version = self.label["version"]
+            if type(version) is not int or version < 1:
+                raise ValueError("it has no version")
+            if version > VERSION:
+                raise self.error(
+                    f"has format version {version}, and this jaxtui reads up to {VERSION}."
+                    " Upgrade jaxtui"
+                )
+            if len(self._members) > MAX_ARRAYS + 2:
+                raise self.error(f"has more than the {MAX_ARRAYS:,} arrays that a dump may have")
+
+    def document(self) -> dict[str, Any]:
+        """Also checks the arrays, from the smallest, as far as that takes no noticeable time."""
+        with self.refusing():
+            room = _CHECKED_ON_OPENING
+            for member in sorted(self._members.values(), key=lambda member: member.file_size):
+                if member.filename.endswith(".npy") and (room := room - member.file_size) >= 0:
+                    self.check(member.filename.removesuffix(".npy"))
+            return self._json(_DOCUMENT, MAX_DOCUMENT_BYTES)
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """A view of the file. Its elements are the end of the member, so no header is parsed."""
+        stored, length = self._bytes(name), math.prod(shape) * dtype.itemsize
+        if dtype.hasobject or not 0 <= length < len(stored):
+            raise ValueError(f"{name} is not as described")
+        return np.ndarray(shape, dtype, stored, len(stored) - length)
+
+    def check(self, name: str) -> None:
+        if not self._bytes(name).is_intact():
+            raise ValueError(f"the array {name} fails its checksum")
+
+    def error(self, predicate: str) -> DumpError:
+        return DumpError(printable(f"{self.path} {predicate}."))
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Whatever goes wrong in reading a file that anyone may have written is its fault."""
+        try:
+            yield
+        except DumpError:
+            raise
+        except RecursionError:
+            raise self.error("is nested more deeply than a dump may be") from None
+        except Exception as error:
+            if isinstance(error, OSError) and error.strerror:
+                raise self.error(f"cannot be read: {error.strerror}") from None
+            detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise self.error(f"is damaged: {shorten(detail, 120).rstrip('.')}") from None
+
+    def _opened(self) -> io.BufferedReader:
+        if not stat.S_ISREG(os.stat(self.path).st_mode):  # Opening a pipe would wait.
+            raise self.error("is not a file")
+        refusal = self.error("has a longer list of members than a dump may have")
+
+        class Bounded(io.BufferedReader):
+            def read(self, length: int | None = -1, /) -> bytes:
+                if (length or 0) > _MAX_DIRECTORY_BYTES:
+                    raise refusal
+                return super().read(length)
+
+        return Bounded(io.FileIO(self.path))
+
+    def _bytes(self, name: str) -> StoredBytes:
+        if name not in self._stored:
+            member = self._members[f"{name}.npy"]
+            if member.compress_type != zipfile.ZIP_STORED:
+                raise ValueError(f"the array {name} is compressed")
+            stored = np.frombuffer(self._raw(member), np.uint8).view(StoredBytes)
+            stored.checksum = member.CRC
+            self._stored[name] = stored
+        return self._stored[name]
+
+    def _raw(self, member: zipfile.ZipInfo) -> memoryview:
+        lengths = _LOCAL_HEADER.unpack_from(self._map, member.header_offset)
+        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        if member.header_offset < 0 or start + member.compress_size > len(self._map):
+            raise ValueError(f"{member.filename} lies outside the file")
+        return memoryview(self._map)[start : start + member.compress_size]
+
+    def _json(self, name: str, limit: int) -> dict[str, Any]:
+        member = self._members[name]
+        if max(member.file_size, member.compress_size) > limit:
+            raise self.error(f"has a {name} over the limit of {size(limit)}")
+        data = bytes(self._raw(member))
+        if member.compress_type == zipfile.ZIP_DEFLATED:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.file_size + 1)
+        if zlib.crc32(data) != member.CRC:
+            raise ValueError(f"{name} fails its checksum")
+        found = json.loads(data)
+        if type(found) is not dict:
+            raise ValueError(f"{name} holds no object")
+        return found
