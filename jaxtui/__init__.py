@@ -3,16 +3,22 @@
 # Every JAX program in the environment imports this file, through plugin.py, and `jaxtui run` must
 # not import JAX before the program does: so each function imports what it needs when it is called.
 import sys as _sys
+from collections.abc import Callable as _Callable
 from contextlib import AbstractContextManager as _Block
 from os import PathLike as _PathLike
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
+    from jaxtui.values.origin import NanOrigin
     from jaxtui.values.stop import Stop
 
-__all__ = ["breakpoint", "install", "layers", "load", "watch"]
+__all__ = [
+    "NanOrigin", "breakpoint", "find_nan", "install", "layers", "load", "post_mortem", "record",
+    "stop_on_nan", "watch",
+]  # fmt: skip
 
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 
 
 @overload
@@ -60,6 +66,37 @@ def layers() -> _Block[None]:
     return recording()
 
 
+def find_nan(fn: _Callable[..., Any], /, *args: Any, **kwargs: Any) -> "NanOrigin | None":
+    """Call `fn` once, and return where the NaN in its outputs was born. None if there is none.
+
+    It gets copies of the arguments, and what it puts into them counts as output. No UI opens.
+    """
+    from jaxtui.replay import functions
+
+    return functions.find_nan(fn, args, kwargs)
+
+
+def stop_on_nan(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
+    """Guard a function, jitted or not: when it returns a NaN, stop on the line that made it."""
+    from jaxtui.replay import functions
+
+    return functions.stop_on_nan(fn)
+
+
+def record(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
+    """Return a function that runs `fn` once, and opens its recording at the first line."""
+    from jaxtui.replay import functions
+
+    return functions.record(fn)
+
+
+def post_mortem(error: BaseException | None = None) -> None:
+    """Stop where an exception was raised. By default it is the one that is being handled."""
+    from jaxtui.capture.post_mortem import post_mortem
+
+    post_mortem(error)
+
+
 def install() -> None:
     """Make every `jax.debug.breakpoint` that names no other backend a `jaxtui.breakpoint`."""
     from jaxtui.capture import install
@@ -76,3 +113,11 @@ def load(path: str | _PathLike[str]) -> "Stop":
     from jaxtui.dumps.reading import Dump
 
     return Dump(path).stop(checks_at_once=True)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "NanOrigin":
+        raise AttributeError(f"module 'jaxtui' has no attribute {name!r}")
+    from jaxtui.values.origin import NanOrigin
+
+    return NanOrigin

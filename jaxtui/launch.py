@@ -39,11 +39,11 @@ def _become(argv: list[str], first_path: str, even_if_safe: bool = False) -> Mod
     vars(main).update(__builtins__=builtins, __annotations__={})
     # The old module stays referenced: the functions that are running now need its globals.
     sys.modules["jaxtui.__launcher__"], sys.modules["__main__"] = sys.modules["__main__"], main
-    _trim_tracebacks()
     return main
 
 
-def _trim_tracebacks() -> None:
+def report_errors(post_mortem: bool) -> None:
+    """An uncaught exception is printed without our frames, and perhaps after a stop."""
     show = sys.excepthook
 
     def show_the_programs_part(
@@ -56,6 +56,12 @@ def _trim_tracebacks() -> None:
             traceback = entry.tb_next
             if traceback and traceback.tb_frame.f_code is lines.compile_file.__code__:
                 traceback = None  # A syntax error in the script.
-        show(kind, error.with_traceback(traceback), traceback)
+        try:
+            if post_mortem and traceback and isinstance(error, Exception):
+                from jaxtui.capture.post_mortem import show_uncaught
+
+                show_uncaught(error.with_traceback(traceback))
+        finally:
+            show(kind, error.with_traceback(traceback), traceback)
 
     sys.excepthook = show_the_programs_part

@@ -11,7 +11,7 @@ from jaxtui.capture.templates import Slots, Template, as_typed, filler
 from jaxtui.capture.token import Token
 from jaxtui.capture.traced_stack import TracedStack
 from jaxtui.engine.threads import is_helper
-from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
+from jaxtui.engine.triggers import STEP, read_keywords, take_jdb_keywords
 from jaxtui.jax_internals.probe import bind_probe
 from jaxtui.jax_internals.tracing import is_thrown_away
 from jaxtui.session import current_session, faults_reported
@@ -25,6 +25,7 @@ def break_at(
     strict: bool,
     shown: dict[str, Any] | None = None,
     base: Stop | None = None,
+    is_step: bool = False,
 ) -> Any:
     """Put a breakpoint in this frame, and return its token.
 
@@ -41,6 +42,7 @@ def break_at(
         raise ValueError(f"num_frames= must be an integer from 1 up, not {num_frames!r}.")
     jdb_keywords = take_jdb_keywords(keywords)
     trigger, problems = read_keywords(keywords)
+    trigger = STEP if is_step else trigger
     if strict and problems:
         raise ValueError(problems[0])
     when = trigger.when

@@ -7,6 +7,8 @@ import jax
 from jaxtui.capture import notices
 from jaxtui.capture.frames import frames_of, wait_for_arrays
 from jaxtui.capture.lines import plant
+from jaxtui.capture.postponed import NEEDS_FLAG
+from jaxtui.capture.stepping import LIVE
 from jaxtui.engine.scope import PROMPT_FILENAME
 from jaxtui.engine.threads import is_helper
 from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
@@ -52,5 +54,5 @@ def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
     place = call.frames[0]
     return Hit(
         place.filename, place.lineno, trigger, capture, call.origin, problems,
-        jdb, plant,
+        jdb, plant, steps=NEEDS_FLAG if call.origin.compiled else LIVE,
     )  # fmt: skip

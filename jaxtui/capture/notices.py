@@ -20,14 +20,14 @@ def device_at(placement: Placement, position: int) -> Device:
         return Device(f"{placement.count} {placement.platform} devices")
     if placement.devices is None and placement.per_device:
         return Device(f"{placement.platform} device {position}", position)
-    return _named((placement.devices or jax.local_devices())[position])
+    return named((placement.devices or jax.local_devices())[position])
 
 
 def device_holding(arrays: Sequence[Any]) -> Device:
     devices = {device for x in arrays if isinstance(x, jax.Array) for device in x.devices()}
     if len(devices) > 1:
         return Device(f"{len(devices)} {devices.pop().platform} devices")
-    return _named(devices.pop()) if devices else Device("")
+    return named(devices.pop()) if devices else Device("")
 
 
 def about_control_flow(batch: Batch) -> tuple[str, ...]:
@@ -39,6 +39,11 @@ def about_control_flow(batch: Batch) -> tuple[str, ...]:
         f" lane here, also those that {unaffected}. Pass the condition as when= to stop on the"
         " right lanes only.",
     )
+
+
+def about_every_lane(batch: Batch) -> tuple[str, ...]:
+    """The same, for a line of a recording."""
+    return tuple(notice.partition(" Pass")[0] for notice in about_control_flow(batch))
 
 
 def about_long_pauses(platform: str, devices: int) -> tuple[str, ...]:
@@ -55,6 +60,6 @@ def about_long_pauses(platform: str, devices: int) -> tuple[str, ...]:
     )
 
 
-def _named(device: Any) -> Device:
+def named(device: Any) -> Device:
     is_one_of_several = jax.device_count(device.platform) > 1
     return Device(f"{device.platform}:{device.id}", device.id if is_one_of_several else None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from jaxtui.capture import notices
 from jaxtui.capture.arrival import Arrival
 from jaxtui.capture.budget import Shipment
 from jaxtui.capture.lines import plant
+from jaxtui.capture.postponed import NEEDS_FLAG, postponed_by
+from jaxtui.capture.stepping import LIVE
 from jaxtui.capture.templates import Template, filler
 from jaxtui.capture.token import Token
 from jaxtui.capture.traced_stack import TracedStack
@@ -41,6 +44,8 @@ class _Call:
     can_edit: bool = True
     notices: tuple[str, ...] = ()
     launch: tuple[int, int] | None = None
+    position: int = 0
+    """Of its device, under `shard_map`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +117,7 @@ class StopProbe:
             caller = origin.caller or launches.caller()
             warnings = notices.about_long_pauses(placement.platform, placement.count)
             call = _Call(arrival, condition, origin, device, caller, executable, can_edit, warnings)
-            self._stop(replace(call, launch=launches.current))
+            self._stop(replace(call, launch=launches.current, position=int(position)))
             return [*arrival.arrays[:count], *receipt]
 
         def call() -> list[Any]:
@@ -136,10 +141,20 @@ class StopProbe:
             self.place.filename, self.place.lineno, self.trigger, lambda: self._capture(call),
             call.origin, self.problems, self.jdb_keywords, plant, call.launch,
         )  # fmt: skip
-        if not call.origin.compiled:
+        postponed = postponed_by(call.caller) if call.origin.compiled else None
+        before = list(call.arrival.arrays)
+        if postponed:
+            size = sum(getattr(array, "nbytes", 0) for array in before)
+            hit = postponed.steppable(hit, self, call.position, size)
+        elif call.origin.compiled:
+            hit = replace(hit, steps=NEEDS_FLAG)
+        else:
+            hit = replace(hit, steps=LIVE)
             with faults_reported():
                 self.stack.wait_for_arrays(call.caller)
         current_session().handle(hit)
+        if postponed:
+            postponed.is_edited |= any(map(operator.is_not, before, call.arrival.arrays))
 
     def _capture(self, call: _Call) -> Stop:
         arrival, batch = call.arrival, call.arrival.batch

@@ -129,7 +129,7 @@ class _Reader:
         self._free = ArrayMapper(lambda array: self._take(array, is_free=True), closure_parts)
         self._unsafe = ArrayMapper(self._label, closure_parts)
         # The program goes on changing its objects, and compiled code must show them as it saw them.
-        self._snapshot = ArrayMapper(_copy_if_numpy, closure_parts, copies_all=True)
+        self._snapshot = ArrayMapper(copy_if_numpy, closure_parts, copies_all=True)
 
     def read(self, value: Any) -> Any:
         return self._snapshot(self._own(value))
@@ -218,7 +218,7 @@ def _may_cross(levels: list[_Level], depth: int) -> bool:
     return any(is_used_once(inner.f_code, outer) for inner, outer in pairs)
 
 
-def _copy_if_numpy(array: Any) -> Any:
+def copy_if_numpy(array: Any) -> Any:
     # A larger one is more likely a data set, which nobody changes and nobody wants twice.
     return array.copy() if type(array) is np.ndarray and array.nbytes <= 1 << 24 else array
 

@@ -10,6 +10,14 @@ _DESCRIPTION = """\
 Run a program as `python` would, with every jax.debug.breakpoint sent to jaxtui's own capture:
 one stop per batch, conditions tested on the device, and current values in the callers."""
 
+_FLAGS = {
+    "--nans": "when a jitted call returns a NaN, stop on the line that made it; implies --step",
+    "--infs": "the same, for an inf too",
+    "--step": "let n, s, r, until and back step through compiled code",
+    "--layers": "record each module's output and its gradient",
+    "--no-post-mortem": "do not stop on an uncaught exception",
+}
+
 
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
@@ -27,9 +35,8 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         metavar="WHERE",
         help="stop before 'FILE:LINE' runs, or 'FUNCTION' returns; 'if CONDITION' may follow",
     )
-    parser.add_argument(
-        "--layers", action="store_true", help="record each module's output and its gradient"
-    )
+    for flag, summary in _FLAGS.items():
+        parser.add_argument(flag, action="store_true", help=summary)
     parser.add_argument(
         "--ui", choices=MODES, help="where stops appear (default: $JAXTUI_UI, or auto)"
     )
@@ -58,6 +65,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
 
     from jaxtui import launch
     from jaxtui.capture import layers, lines
+    from jaxtui.capture.imports import when_imported
     from jaxtui.capture.install import install
     from jaxtui.capture.lines.spec import Spec
 
@@ -71,4 +79,13 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     install()
     if options.layers:
         layers.record_everywhere()
+    if options.nans or options.infs or options.step:
+        when_imported("jax", lambda _: _guard(options.nans, options.infs))
+    launch.report_errors(post_mortem=not options.no_post_mortem)
     (launch.run_module if options.is_module else launch.run_script)(program[0], program[1:])
+
+
+def _guard(nans: bool, infs: bool) -> None:
+    from jaxtui.replay.guard import guard_everywhere
+
+    guard_everywhere(nans, infs)

@@ -52,7 +52,7 @@ class Breakpoint:
         stop = stop or capture()
         return replace(
             stop,
-            hit=self.hits if verdict.holds else None,
+            hit=self.hits if verdict.holds and self.number else None,
             name=self.trigger.name,
             reason=verdict.reason or stop.reason,
             culprit=verdict.culprit or stop.culprit,
@@ -72,14 +72,16 @@ class Breakpoint:
 class Breakpoints:
     def __init__(self) -> None:
         self.detached = False
-        self._by_site: dict[tuple[str, int, str | None], Breakpoint] = {}
+        self._by_site: dict[object, Breakpoint] = {}
 
     def __iter__(self) -> Iterator[Breakpoint]:
         return iter(self._by_site.values())
 
     def at(self, filename: str, lineno: int, trigger: Trigger) -> Breakpoint:
         """A breakpoint is a line and a name, so it outlives a new trace of its function."""
-        site = filename, lineno, trigger.name
+        if trigger.kind == "step":
+            return Breakpoint(0, filename, lineno, trigger)
+        site = filename, lineno, trigger.name, trigger.kind
         if site not in self._by_site:
             self._by_site[site] = Breakpoint(len(self._by_site) + 1, filename, lineno, trigger)
         self._by_site[site].trigger = trigger

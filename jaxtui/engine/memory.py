@@ -6,6 +6,7 @@ from jaxtui.engine.breakpoints import Breakpoints
 from jaxtui.engine.layers import Layers
 from jaxtui.engine.past import Past
 from jaxtui.engine.watches import Watches
+from jaxtui.values.stop import Stop
 
 
 @dataclass
@@ -16,3 +17,11 @@ class Memory:
     past: Past = field(default_factory=Past)
     displays: dict[str, str] = field(default_factory=dict)
     """The expressions to show at every stop, and what each showed last."""
+    lanes: dict[tuple[int, ...], int | None] = field(default_factory=dict)
+    """The lane that steps stay in, for each shape of batch."""
+    shown: int = 0
+    """How many stops there have been."""
+
+    def in_chosen_lane(self, stop: Stop) -> Stop:
+        lane = self.lanes.get(stop.lanes.shape, stop.lane) if stop.lanes else None
+        return stop if lane == stop.lane else stop.in_lane(lane)

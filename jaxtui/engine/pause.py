@@ -4,6 +4,7 @@ import enum
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from jaxtui.engine.breakpoints import Breakpoint, Breakpoints
 from jaxtui.engine.changes import ABSENT, UNKNOWN
@@ -26,6 +27,31 @@ class Resume(enum.Enum):
     """Go on as far as the pause's `motion` says."""
 
 
+@dataclass(frozen=True)
+class Motion:
+    kind: Literal["next", "step", "return", "until", "back"]
+    line: int | None = None
+    up: int = 0
+    """It is meant for this caller of the innermost function."""
+    library: bool = False
+    records_again: bool = False
+    """It needs lines that the recording lacks."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """How the program can be made to move on from a stop."""
+
+    go: Callable[[Motion], None] | None = None
+    why_not: str = "There is no running program to step."
+    is_live: bool = False
+    records: bool = False
+    """`go` can make a recording of the call."""
+
+
+NO_STEPS = Steps()
+
+
 class CommandError(Exception):
     """A command was used wrongly. The message says how to use it."""
 
@@ -38,6 +64,8 @@ class Pause:
     memory: Memory
     plant: Callable[[str], Sequence[Planted]] | None = None
     """Adds a breakpoint to the program's code."""
+    steps: Steps = NO_STEPS
+    motion: Motion | None = None
     # The front end sets these four.
     write: Callable[[Sequence[Line]], None] = lambda lines: None
     interrupted: Callable[[], bool] = lambda: False
@@ -55,6 +83,7 @@ class Pause:
         self.live_number = self.number = self.memory.past.count + 1
         self.totals = Totals()
         self._building = threading.Lock()
+        self._stepped_from: list[tuple[Stop, Stop]] = []
 
     @property
     def breakpoints(self) -> Breakpoints:
@@ -75,7 +104,12 @@ class Pause:
     @property
     def previous(self) -> Stop | None:
         """What the stop on display is compared with."""
-        kept = self.memory.past.before(self.stop, self.number)
+        stop, past = self.stop, self.memory.past
+        if stop.timeline:
+            return _line_before(stop)
+        if stop.hit is None and self.steps.is_live:
+            return next((k.stop for k in reversed(past.kept) if k.number < self.number), None)
+        kept = past.before(stop, self.number)
         return kept.stop if kept else None
 
     def say(self, text: str, role: Role = "plain") -> None:
@@ -109,6 +143,26 @@ class Pause:
             stop = replace(stop, reason="", culprit=None)  # It told of the first lane.
         self.show(stop, self.index)
 
+    def step_to(self, position: int, **changes: Any) -> None:
+        """Move in the recording."""
+        assert self.stop.timeline is not None
+        live = self.live
+        self._stepped_from.append((live, self.stop))
+        if self.stop.lanes:
+            self.memory.lanes[self.stop.lanes.shape] = self.stop.lane
+        moved = self.memory.in_chosen_lane(self.stop.timeline.moved_to(position))
+        self.live = replace(
+            moved, curves=live.curves, layers=live.layers, process=live.process, **changes
+        )
+        self.show(self.live)
+
+    def undo_step(self) -> bool:
+        if not self._stepped_from or self.number != self.live_number:
+            return False
+        self.live, stop = self._stepped_from.pop()
+        self.show(stop)
+        return True
+
     def show(self, stop: Stop, index: int | None = None) -> None:
         with self._building:
             self.index = stop.opening_index if index is None else index
@@ -130,3 +184,14 @@ class Pause:
             before = earlier.locals.get(name, ABSENT) if earlier and not note else UNKNOWN
             roots.append(Node(str(name), str(name), value, note=note, before=before))
         return roots
+
+
+def _line_before(stop: Stop) -> Stop | None:
+    assert stop.timeline is not None
+    moments, position = stop.timeline.moments, stop.timeline.position
+    earlier = (at for at in reversed(range(position)) if moments[at].call == moments[position].call)
+    if (found := next(earlier, None)) is None:
+        return None
+    before = stop.timeline.stop_at(found)
+    is_alike = before.lanes and stop.lanes and before.lanes.shape == stop.lanes.shape
+    return before.in_lane(stop.lane) if is_alike else before

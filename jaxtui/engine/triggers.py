@@ -5,7 +5,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,6 +36,11 @@ class Trigger:
     every: int = 1
     on_device: str = ""
     """A condition that the device has tested already."""
+    kind: Literal["breakpoint", "nan", "step"] = "breakpoint"
+
+
+STEP = Trigger(kind="step")
+"""For a stop that belongs to no breakpoint."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,13 @@ def why_unreadable(array: Any) -> str | None:
     return None if ready else "still being computed"
 
 
+def is_usable(array: Any) -> bool:
+    """Whether JAX could take this array as an argument."""
+    if isinstance(array, jax.Array):
+        return not is_tracer(array) and not _bits(array).is_deleted()
+    return not isinstance(array, Missing) and jax.dtypes.issubdtype(array.dtype, np.number)
+
+
 def read(array: Any) -> Array | Missing:
     """Return an array's contents on the host. A typed key gives its bits."""
     reason = why_unreadable(array)

@@ -19,14 +19,14 @@ def retrace_from_now_on() -> None:
         jax.config.update("jax_pgle_profiling_runs", config.pgle_profiling_runs.value + 1)
 
 
-def traced_apart(purpose: str) -> AbstractContextManager[Any]:
+def traced_apart(purpose: str, generation: int = 1) -> AbstractContextManager[Any]:
     """In the block, this thread has traces of its own, which the next such block finds again."""
     block: AbstractContextManager[Any]
     if hasattr(jax, "make_user_context"):
-        block = _context(purpose)(1)
+        block = _context(purpose)(generation)
     else:  # A setting that is in every key, and that only a GPU profiler reads.
         block = config.pgle_profiling_runs(
-            config.pgle_profiling_runs.value + 1000 * _number(purpose)
+            config.pgle_profiling_runs.value + 1000 * _number((purpose, generation))
         )
     return block
 
@@ -37,5 +37,5 @@ def _context(purpose: str) -> Any:
 
 
 @functools.cache
-def _number(purpose: str) -> int:
+def _number(purpose: object) -> int:
     return _number.cache_info().currsize + 1

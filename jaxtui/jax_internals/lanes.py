@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -23,22 +23,24 @@ class Batch:
     """For each operand, which of those axes it has."""
     runs_every_lane: str = ""
     """The control flow around us whose predicate is batched, if there is any."""
+    counts_unmapped: bool = False
+    """A `vmap` is in `sizes` even if no operand has its axis."""
 
     @staticmethod
-    def of(operands: Sequence[Any]) -> "Batch":
-        return Batch((), ((),) * len(operands))
+    def of(operands: Sequence[Any], counts_unmapped: bool = False) -> "Batch":
+        return Batch((), ((),) * len(operands), "", counts_unmapped)
 
     def extended(
         self, axis: Any, operands: Sequence[Any], dims: Sequence[int | None]
     ) -> tuple["Batch", list[Any]]:
         """Add one `vmap`, and move its axis to the front of the operands."""
         construct = self.runs_every_lane or _batched_control_flow(axis)
-        if all(dim is None for dim in dims):
-            return Batch(self.sizes, self.mapped, construct), list(operands)
+        if all(dim is None for dim in dims) and not self.counts_unmapped:
+            return replace(self, runs_every_lane=construct), list(operands)
         pairs = list(zip(operands, dims, strict=True))
         moved = [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in pairs]
         mapped = tuple((d is not None, *old) for d, old in zip(dims, self.mapped, strict=True))
-        return Batch((axis.size, *self.sizes), mapped, construct), moved
+        return Batch((axis.size, *self.sizes), mapped, construct, self.counts_unmapped), moved
 
     def per_lane(self, function: Callable[..., None]) -> Callable[..., None]:
         """Make a function of one lane's operands take them as they are here."""

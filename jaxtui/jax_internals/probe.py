@@ -3,6 +3,7 @@
 Its operands are a condition and arrays. It returns the first few of the arrays.
 """
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Sequence
@@ -55,9 +56,11 @@ class Lowering:
         return Launches.of_module(self._module)
 
 
-def bind_probe(probe: Probe, condition: Any, arrays: Sequence[Any]) -> list[Any]:
+def bind_probe(
+    probe: Probe, condition: Any, arrays: Sequence[Any], counts_unmapped: bool = False
+) -> list[Any]:
     operands = [np.bool_(condition) if isinstance(condition, bool) else condition, *arrays]
-    return list(_probe_p.bind(*operands, probe=probe, batch=Batch.of(operands)))
+    return list(_probe_p.bind(*operands, probe=probe, batch=Batch.of(operands, counts_unmapped)))
 
 
 def _run(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> list[Any]:
@@ -116,7 +119,7 @@ def _transpose(cotangents: Any, condition: Any, *arrays: Any, probe: Probe, batc
     known = [np.False_ if i in absent else array for i, array in enumerate(arrays)]
     mapped = [(False,) * len(m) if i - 1 in absent else m for i, m in enumerate(batch.mapped)]
     if not ad.is_undefined_primal(condition) and (rest := probe.without(absent)):
-        batch = Batch(batch.sizes, tuple(mapped), batch.runs_every_lane)
+        batch = dataclasses.replace(batch, mapped=tuple(mapped))
         _probe_p.bind(condition, *known, probe=rest, batch=batch)
     passed = [ct if i in absent else None for i, ct in enumerate(cotangents)]
     return [None, *passed, *[None] * (len(arrays) - len(passed))]

@@ -3,6 +3,7 @@
 import enum
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -57,7 +58,7 @@ class Reach:
 
     def __init__(self, boundary: Sequence[FrameType]) -> None:
         """`boundary` is the first run of JAX's frames that must not be crossed, if any."""
-        self._current = list(_current_traces())
+        self._current = list(current_traces())
         # The frame that starts a recording holds the trace of what is inside.
         starts = [frame.f_back for frame in boundary if _staging_trace(frame)] or boundary
         beyond = stack_from(starts[0] if starts else None)
@@ -71,8 +72,7 @@ class Reach:
         return id(tracer._trace) not in self._running
 
     def is_tangent(self, tracer: Any) -> bool:
-        is_unknown = isinstance(tracer, partial_eval.JaxprTracer) and not tracer.is_known()
-        return is_unknown and id(tracer._trace) in self._linearizing
+        return is_unknown(tracer) and id(tracer._trace) in self._linearizing
 
     def is_near(self, tracer: Any) -> bool:
         """It belongs to a transform that is being applied to this very code."""
@@ -118,11 +118,29 @@ def is_thrown_away() -> bool:
     return False
 
 
+def is_staging() -> bool:
+    """Whether a primitive that is bound here is recorded, to be run later."""
+    return any(isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in current_traces())
+
+
+def is_unknown(tracer: Any) -> bool:
+    return isinstance(tracer, partial_eval.JaxprTracer) and not tracer.is_known()
+
+
+def trace_of(tracer: Any) -> Any:
+    return tracer._trace
+
+
+def under_trace(trace: Any) -> AbstractContextManager[Any]:
+    block: AbstractContextManager[Any] = core.set_current_trace(trace)
+    return block
+
+
 def is_transformed() -> bool:
     return not isinstance(core.trace_ctx.trace, core.EvalTrace)
 
 
-def _current_traces() -> Iterator[Any]:
+def current_traces() -> Iterator[Any]:
     trace = core.trace_ctx.trace
     while trace is not None:
         yield trace

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxtui.engine.commands.stepping import move
 from jaxtui.engine.memory import Memory
-from jaxtui.engine.pause import Pause, Resume
+from jaxtui.engine.pause import NO_STEPS, CommandError, Motion, Pause, Resume, Steps
 from jaxtui.engine.quitting import Ending
 from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals.callback import Origin
@@ -34,6 +35,12 @@ class Hit:
     jdb_keywords: dict[str, Any] | None = None
     plant: Callable[[str], Sequence[Planted]] | None = None
     launch: tuple[int, int] | None = None
+    steps: Steps = NO_STEPS
+    motion: Motion | None = None
+    """A step to make in the stop's recording before it is shown."""
+    is_held_back: Callable[[], bool] = lambda: False
+    is_last: bool = False
+    """The program is ending anyway, and `q` must not change how."""
 
 
 class Session:
@@ -51,19 +58,23 @@ class Session:
     def is_off(self) -> bool:
         return self.breakpoints.detached or (not self._show and self._front_ends.mode() == "off")
 
-    def handle(self, hit: Hit) -> None:
+    def handle(self, hit: Hit) -> Pause | None:
+        """Return the pause as it was left, if there was one."""
+        pause = None
         with self._turn:
             if self._quitting and self._quitting.is_over:  # It ended only a notebook's cell.
                 self._quitting = None
-            if not self._quitting and not self.breakpoints.detached:
+            if not (self._quitting or self.breakpoints.detached or hit.is_held_back()):
                 resume = Resume.CONTINUE
                 with faults_reported():
-                    resume = self._stop_if_due(hit)
-                if resume is Resume.QUIT:
+                    if pause := self._pause_if_due(hit):
+                        resume = self._visit(pause, hit)
+                if resume is Resume.QUIT and not hit.is_last:
                     self._quitting = self._front_ends.quit(hit.origin)
             quitting = self._quitting
         if quitting:
             quitting.leave(hit.origin)
+        return pause
 
     def close(self) -> None:
         """At exit. Computations that the main thread ran ahead of may still stop."""
@@ -74,11 +85,13 @@ class Session:
         finally:
             self._front_ends.close()
 
-    def _stop_if_due(self, hit: Hit) -> Resume:
+    def _pause_if_due(self, hit: Hit) -> Pause | None:
         point = self.breakpoints.at(hit.filename, hit.lineno, hit.trigger)
         stop = point.consider(hit.capture, hit.problems)
         if stop is None:
-            return Resume.CONTINUE
+            return None
+        if hit.trigger.kind == "step":
+            stop = self.memory.in_chosen_lane(stop)
         hints = [hint for hint in stop.hints if hint not in self._hints_given]
         self._hints_given.update(hints)
         stop = replace(
@@ -88,9 +101,19 @@ class Session:
             layers=self.memory.layers.snapshot(hit.launch),
             process=this_process().index,
         )
-        pause = Pause(stop, point, self.memory, hit.plant)
-        resume = self._show(pause) if self._show else self._front_ends.show(pause, hit.jdb_keywords)
-        if resume is Resume.CONTINUE and self._keeps and pause.was_seen:
+        return Pause(stop, point, self.memory, hit.plant, hit.steps)
+
+    def _visit(self, pause: Pause, hit: Hit) -> Resume:
+        stop, resume = pause.stop, None
+        self.memory.shown += 1
+        with suppress(CommandError):  # There is no line before the first.
+            resume = move(pause, hit.motion) if hit.motion else None
+        if resume is None:
+            show = self._show or (lambda pause: self._front_ends.show(pause, hit.jdb_keywords))
+            resume = show(pause)
+        if resume is Resume.STEP and pause.motion and hit.steps.go:
+            hit.steps.go(pause.motion)
+        if resume is not Resume.QUIT and self._keeps and pause.was_seen:
             try:
                 self.memory.past.keep(stop)
             except Exception as error:

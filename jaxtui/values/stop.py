@@ -140,6 +140,8 @@ class Moment:
     """The variables that got their value since this call's moment before."""
     troubled: tuple[str, ...] = ()
     """Those among them that hold a NaN or an inf."""
+    is_breakpoint: bool = False
+    """The program stops here, so a step does not pass over it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +153,9 @@ class Timeline:
     stop_at: Callable[[int], "Stop"] = field(repr=False)
     """The stop at a position, without its timeline. Unchanged values are the same objects."""
     first_trouble: int | None = None
-    """The line that makes the first NaN or inf."""
+    """The first position at which a variable holds a NaN or an inf."""
+    library_at: tuple[str, int] | None = None
+    """The line whose calls into libraries are recorded too."""
 
     def moved_to(self, position: int) -> "Stop":
         return replace(self.stop_at(position), timeline=replace(self, position=position))

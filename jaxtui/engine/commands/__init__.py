@@ -13,6 +13,7 @@ from jaxtui.engine.commands import (
     models,
     saving,
     stack,
+    stepping,
     stopping,
 )
 from jaxtui.engine.pause import CommandError, Pause, Resume
@@ -73,6 +74,14 @@ COMMANDS = (
     _command("l list", "[LINE]", "Show the source around a line", stack.list_source),
     _command("ll", "", "Show the whole function", stack.list_function),
     _command("c cont continue", "[N]", "Continue; to the Nth stop from here", stopping.resume),
+    _command("n next", "", "Step to the next line", stepping.next_line),
+    _command("s step", "[lib]", "Step into a function; `lib`: a library's too", stepping.step),
+    _command("r return", "", "Step to where this function returns", stepping.finish),
+    _command("until", "[LINE]", "Step to a later line, past any loop", stepping.until),
+    _command("back", "", "Undo a step, or go to the line before", stepping.back),
+    _command("origin", "NAME", "Go to the line that made a variable", stepping.origin),
+    _command("nonfinite", "", "Go to the first NaN or inf; again, the next", stepping.nonfinite),
+    _command("why", "", "How the NaN got from here to the output", stepping.why),
     _command("b break", "[WHERE]", "Add a breakpoint, or list them", stopping.add_or_list),
     _command("condition", "[BP] [EXPR]", "Stop only if EXPR holds, or always", stopping.condition),
     _command("ignore", "[BP] N", "Pass the next N stops", stopping.ignore),

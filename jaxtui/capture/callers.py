@@ -1,0 +1,40 @@
+"""The stack of this thread as a stop, for what is shown once a call has returned or raised."""
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from jaxtui.capture import notices
+from jaxtui.capture.frames import running_frame, visible_frames
+from jaxtui.engine.structure import ArrayMapper
+from jaxtui.jax_internals import arrays
+from jaxtui.values.running import locals_of
+from jaxtui.values.source import is_library
+from jaxtui.values.stop import Frame, Stop
+
+TRACED = "traced: it has no value yet"
+
+
+def stop_in_callers(results: Sequence[Any] = ()) -> Stop:
+    frames = tuple(map(frame_as_it_is, visible_frames(sys._getframe(), filter_frames=True)))
+    return Stop(frames, top=first_own(frames), device=notices.device_holding(results))
+
+
+def first_own(frames: Sequence[Frame]) -> int:
+    return next((index for index, frame in enumerate(frames) if not frame.library), 0)
+
+
+def frame_as_it_is(live: FrameType) -> Frame:
+    """A tracer shows as its value if it has one, and else as its shape and dtype."""
+    code = live.f_code
+    is_vast = is_library(code.co_filename) or code.co_name == "<module>"  # Half the heap, often.
+    mapper = _untraced if is_vast else ArrayMapper(_untraced)
+    return running_frame(live, {name: mapper(value) for name, value in locals_of(live).items()})
+
+
+def _untraced(array: Any) -> Any:
+    if not arrays.is_tracer(array):
+        return array
+    value = arrays.concrete_value(array)
+    return arrays.missing(array, TRACED) if value is None else value

@@ -1,0 +1,95 @@
+"""Stops where an exception was raised."""
+
+import contextlib
+import sys
+import traceback
+from dataclasses import replace
+
+import jax
+
+from jaxtui.capture.callers import first_own, frame_as_it_is
+from jaxtui.capture.frames import visible_frames, wait_for_arrays
+from jaxtui.engine.pause import Steps
+from jaxtui.engine.threads import is_helper
+from jaxtui.engine.triggers import STEP
+from jaxtui.jax_internals.callback import Origin, is_hidden
+from jaxtui.session import Hit, current_session, faults_reported
+from jaxtui.values.stop import Stop
+from jaxtui.values.text import error_text, shorten
+
+_MESSAGE_LINES = 5
+_NO_VALUE = "A traced array has no value until the compiled function runs"
+_HINTS = {
+    jax.errors.TracerBoolConversionError: (
+        f"{_NO_VALUE}, so Python cannot branch on it: write `jnp.where(test, a, b)` or"
+        " `jax.lax.cond`, or make the argument static."
+    ),
+    jax.errors.TracerArrayConversionError: (
+        f"{_NO_VALUE}, so NumPy cannot read it: use `jnp` in place of `np`, or call out with"
+        " `jax.pure_callback`."
+    ),
+    jax.errors.TracerIntegerConversionError: (
+        f"{_NO_VALUE}, so it cannot be a Python index or count: index a JAX array with it, use"
+        " `jax.lax.fori_loop`, or make the argument static."
+    ),
+    jax.errors.ConcretizationTypeError: (
+        f"{_NO_VALUE}, so it cannot become a Python number or a shape: keep it an array, or make"
+        " the argument static."
+    ),
+}
+
+
+def post_mortem(error: BaseException | None) -> None:
+    error = error or sys.exception() or getattr(sys, "last_value", None)
+    if not isinstance(error, BaseException) or error.__traceback__ is None:
+        raise ValueError(
+            "post_mortem needs an exception that was raised. Call it in an `except` block, or"
+            " pass the exception."
+        )
+    _show(error, is_last=False)
+
+
+def show_uncaught(error: BaseException) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        _show(error, is_last=True)
+    current_session().close()  # The traceback belongs on the terminal, not in the app.
+
+
+def _show(error: BaseException, is_last: bool) -> None:
+    if is_helper() or current_session().is_off:
+        return
+    with faults_reported():
+        stop = _stop_for(error)
+        steps = Steps(why_not="This code has raised, and cannot go on.")
+        current_session().handle(
+            Hit(
+                stop.place.filename, stop.place.lineno, STEP, lambda: stop,
+                Origin(False, sys._getframe()), steps=steps, is_last=is_last,
+            )
+        )  # fmt: skip
+
+
+def _stop_for(error: BaseException) -> Stop:
+    raised = list(traceback.walk_tb(error.__traceback__))
+    callers = [(frame, frame.f_lineno) for frame in visible_frames(raised[0][0].f_back, True)]
+    shown = [entry for entry in reversed(raised) if not is_hidden(entry[0].f_code.co_filename)]
+    frames = tuple(replace(frame_as_it_is(f), lineno=at) for f, at in [*shown, *callers] or raised)
+    wait_for_arrays([(frame.filename, frame.locals) for frame in frames])
+    hint = next((text for kind, text in _HINTS.items() if isinstance(error, kind)), None)
+    lines = [line for line in _message(error) if line.strip()]
+    notices = [lines[0], hint] if hint else lines[:_MESSAGE_LINES]
+    return Stop(
+        frames,
+        reason=type(error).__name__,
+        notices=tuple(shorten(notice, 400) for notice in notices),
+        top=first_own(frames),
+        why=tuple(error_text(error).splitlines()),
+    )
+
+
+def _message(error: BaseException) -> list[str]:
+    """An error from a callback has its own message last, after a traceback."""
+    lines = error_text(error).splitlines()
+    is_nested = any("Traceback (most recent call last)" in line for line in lines)
+    unindented = [i for i, line in enumerate(lines) if i and line[:1].strip() and "Error" in line]
+    return lines[unindented[-1] :] if is_nested and unindented else lines

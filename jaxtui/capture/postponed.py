@@ -1,0 +1,71 @@
+"""Holds back a compiled call's later stops, once the user has asked to step through it.
+
+Nothing can be replayed while the call is paused on its devices. So it is let run to its end, and
+the steps are made in a recording of it. The stops that were passed come afterwards, in order.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from types import FrameType
+
+from jaxtui.engine.pause import Motion, Steps
+from jaxtui.session import Hit
+from jaxtui.values.running import stack_from
+
+MAX_BYTES = 1 << 30
+_HIT_BYTES = 1 << 13
+NEEDS_FLAG = Steps(why_not="This is compiled code. `jaxtui run --step` can step through it.")
+_by_launcher: dict[FrameType, "Postponed"] = {}
+
+
+@dataclass(frozen=True)
+class Firing:
+    probe: object
+    device: int
+    number: int
+    """Among those of its probe on its device, in this call."""
+
+
+class Postponed:
+    def __init__(self, motion: Motion | None = None) -> None:
+        """With a `motion`, the steps begin at the call's first line."""
+        self.request: tuple[Firing | None, Motion] | None = (None, motion) if motion else None
+        self.hits: list[tuple[Firing, Hit]] = []
+        self.dropped = 0
+        self.is_edited = False
+        self._counts: Counter[tuple[object, int]] = Counter()
+        self._bytes = 0
+
+    @contextlib.contextmanager
+    def during_launch(self, launcher: FrameType) -> Iterator[None]:
+        _by_launcher[launcher] = self
+        try:
+            yield
+        finally:
+            del _by_launcher[launcher]
+
+    def steppable(self, hit: Hit, probe: object, device: int, size: int) -> Hit:
+        firing = Firing(probe, device, self._counts[probe, device])
+        self._counts[probe, device] += 1
+
+        def ask(motion: Motion) -> None:
+            self.request = firing, motion
+
+        steps = Steps(ask, records=True)
+
+        def is_held_back() -> bool:
+            if self.request and self._bytes + size > MAX_BYTES:
+                self.dropped += 1
+            elif self.request:
+                self._bytes += size + _HIT_BYTES
+                self.hits.append((firing, replace(hit, steps=steps)))
+            return self.request is not None
+
+        return replace(hit, steps=steps, is_held_back=is_held_back)
+
+
+def postponed_by(caller: FrameType | None) -> Postponed | None:
+    frames = stack_from(caller) if _by_launcher else ()
+    return next(filter(None, map(_by_launcher.get, frames)), None)

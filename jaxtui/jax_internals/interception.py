@@ -1,0 +1,203 @@
+"""Stands between a jitted function and its executable, for the calls of the user's own code."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+from jax._src import config, core, pjit
+
+from jaxtui.jax_internals.io_answers import Answers
+from jaxtui.jax_internals.programs import (
+    PROBE,
+    Program,
+    Unreplayable,
+    as_type,
+    flatten,
+    is_builtin,
+    jaxprs_within,
+)
+from jaxtui.jax_internals.sites import Site
+from jaxtui.jax_internals.tracing import is_jax_frame
+from jaxtui.values.running import locals_of, stack_from
+
+_this_thread = threading.local()
+_traits: WeakKeyDictionary[Any, "Traits"] = WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Traits:
+    """What all the calls of one trace share."""
+
+    is_users: bool
+    probes: tuple[Any, ...]
+    has_io: bool
+
+
+@dataclass(eq=False)
+class Launch:
+    """One call of a compiled function."""
+
+    jaxpr: Any
+    name: str
+    given: Sequence[Any]
+    traits: Traits
+    site: Site
+    execute: Callable[[bool], Sequence[Any]]
+    """Runs it. If asked to keep its arguments, it donates none."""
+    answers: Answers
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [as_type(x, aval) for x, aval in zip(self.given, self.jaxpr.in_avals, strict=True)]
+
+    def argument_name(self, position: int) -> str:
+        names = self.jaxpr.jaxpr.debug_info.arg_names or ()
+        return (names[position] if len(names) == len(self.given) else "") or f"#{position}"
+
+    def output_name(self, position: int) -> str:
+        names = self.jaxpr.jaxpr.debug_info.result_paths
+        is_known = isinstance(names, tuple) and len(names) == len(self.jaxpr.out_avals)
+        return (names[position] if is_known else "") or f"result[{position}]"
+
+    def program(self) -> Program:
+        if not all(getattr(x, "is_fully_addressable", True) for x in self.given):
+            # A replay would need the other processes to join in, and they may be waiting.
+            raise Unreplayable("its arrays are spread over several processes")
+        return flatten(self.jaxpr, self.site, self.answers)
+
+
+Handler = Callable[[Launch], Sequence[Any] | None]
+"""Returns the results of a launch that it has executed. None leaves the launch to JAX."""
+
+
+class _Traced(BaseException):
+    """Ends a second call as soon as its trace is there."""
+
+
+def intercept(handler: Handler) -> None:
+    """Call this once."""
+    impl = pjit._pjit_call_impl_python
+    pjit._pjit_call_impl_python = functools.partial(_launch, impl, handler)
+
+
+def route_pmap_through_jit() -> None:
+    """That is how `pmap` works from jax 0.8 on."""
+    if not getattr(getattr(config, "pmap_shmap_merge", None), "value", True):
+        jax.config.update("jax_pmap_shmap_merge", True)
+
+
+def on_compile_ahead(notify: Callable[[], None]) -> None:
+    """What `lower(...).compile()` returns is launched past us."""
+    compile_ahead = jax.stages.Lowered.compile
+
+    @functools.wraps(compile_ahead)
+    def compile(*arguments: Any, **keywords: Any) -> Any:
+        notify()
+        return compile_ahead(*arguments, **keywords)
+
+    jax.stages.Lowered.compile = compile  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """The block's own calls go straight to JAX."""
+    before, _this_thread.is_busy = getattr(_this_thread, "is_busy", False), True
+    try:
+        yield
+    finally:
+        _this_thread.is_busy = before
+
+
+def is_forward_half() -> bool:
+    """Whether eager differentiation launches this call. Its results then include residuals."""
+    names = {frame.f_code.co_name for frame in stack_from(sys._getframe()) if is_jax_frame(frame)}
+    return any(name.startswith(("linearize", "direct_linearize")) for name in names)
+
+
+def trace_again(launch: Launch) -> Launch:
+    """Repeat the call that is being launched, as far as its trace. JAX must have forgotten that."""
+    call = _api_frame()
+    if call is None or launch.site.is_backward:
+        raise Unreplayable("it is a part of a call that is differentiated outside `jit`")
+    known = locals_of(call)
+    tracers = [x for x in jax.tree.leaves((known["args"], known["kwargs"])) if _is_tracer(x)]
+    trace = max((x._trace for x in tracers), key=_depth, default=core.eval_trace)
+    _this_thread.wanted = launch
+    try:
+        with core.set_current_trace(trace):
+            known["fun"](*known["args"], **known["kwargs"])
+    except _Traced as traced:
+        again: Launch = traced.args[0]
+        again.answers, again.site = launch.answers, launch.site
+        return again
+    finally:
+        _this_thread.wanted = None
+    raise Unreplayable("it did not launch the same computation again")
+
+
+def _launch(impl: Any, handler: Handler, *arguments: Any, **params: Any) -> Any:
+    wanted = getattr(_this_thread, "wanted", None)
+    if getattr(_this_thread, "is_busy", False) and not wanted:
+        return impl(*arguments, **params)
+    traits = _traits_of(params["jaxpr"])
+    if not traits.is_users:
+        return impl(*arguments, **params)
+    others: list[Any] = []
+
+    answers = Answers()
+
+    def execute(keeps: bool) -> Sequence[Any]:
+        donated = (False,) * len(arguments) if keeps else params["donated_invars"]
+        with answers.noted() if keeps and traits.has_io else contextlib.nullcontext():
+            results, *rest = impl(*arguments, **params | {"donated_invars": donated})
+            others.extend(rest)
+            return list(jax.block_until_ready(results) if keeps and traits.has_io else results)
+
+    site = Site.here()
+    launch = Launch(params["jaxpr"], params["name"], arguments, traits, site, execute, answers)
+    if wanted:
+        if launch.name == wanted.name and core.trace_state_clean():
+            raise _Traced(launch)
+        return impl(*arguments, **params)  # It is evaluated while the function is traced.
+    results = handler(launch)
+    # Without an executable, JAX comes back here for the next call too.
+    return impl(*arguments, **params) if results is None else (results, None, *others[1:])
+
+
+def _traits_of(jaxpr: Any) -> Traits:
+    if jaxpr not in _traits:
+        inside = list(jaxprs_within(jaxpr))
+        equations = [equation for inner in inside for equation in inner.eqns]
+        _traits[jaxpr] = Traits(
+            any(inner.debug_info.func_filename and not is_builtin(inner) for inner in inside),
+            tuple(e.params["probe"] for e in equations if e.primitive.name == PROBE),
+            any(e.primitive.name == "io_callback" and e.outvars for e in equations),
+        )
+    return _traits[jaxpr]
+
+
+def _api_frame() -> FrameType | None:
+    """The outermost entry to JAX that has none of the user's code between it and the launch."""
+    found, is_inside = None, False
+    for frame in stack_from(sys._getframe()):
+        is_inside = is_inside or frame.f_code is _launch.__code__
+        if is_inside and not (is_jax_frame(frame) or frame.f_code is _launch.__code__):
+            break
+        if is_inside and frame.f_code.co_name == "reraise_with_filtered_traceback":
+            found = frame
+    return found
+
+
+def _is_tracer(value: Any) -> bool:
+    return isinstance(value, core.Tracer)
+
+
+def _depth(trace: Any) -> int:
+    return 0 if trace is None else 1 + _depth(getattr(trace, "parent_trace", None))

@@ -1,0 +1,163 @@
+"""Traces code with a mark before each of its lines, by way of `sys.settrace`."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from jaxtui.capture.frames import running_frame
+from jaxtui.capture.layers.names import Names
+from jaxtui.engine.libraries import traits
+from jaxtui.jax_internals import arrays, tracing
+from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.callback import is_hidden
+from jaxtui.jax_internals.eager_trace import is_recorded
+from jaxtui.jax_internals.probe import bind_probe
+from jaxtui.jax_internals.sites import is_jax_file, replace_scope
+from jaxtui.replay.marks import LINE_SCOPE, MODULE_SCOPE, Line, invocation_of
+from jaxtui.replay.variables import Reader, Taker
+from jaxtui.values.running import locals_of, stack_from
+from jaxtui.values.source import is_library
+from jaxtui.values.stop import own_attributes
+
+_MODULES = frozenset({"nnx.Module", "linen.Module", "equinox.Module"})
+_CALLED_BY_JAX = ("flatten", "__hash__", "__eq__", "__repr__", "__del__", "__getattr")
+_numbers = itertools.count(2)
+
+
+@contextlib.contextmanager
+def marking(is_repeated: bool = False, library_at: tuple[str, int] | None = None) -> Iterator[None]:
+    """Mark the user's functions that the block calls, and the libraries' below one line.
+
+    If it `is_repeated`, the next such block finds its jitted functions traced and compiled.
+    """
+    marker, before = _Marker(library_at), sys.gettrace()
+    with traced_apart("marks", 1 if is_repeated else next(_numbers)):
+        sys.settrace(marker.on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+            replace_scope(marker.scopes.__contains__, None)
+    if marker.fault:
+        raise MarkingFailed from marker.fault
+
+
+class MarkingFailed(Exception):
+    """The code ran to its end, but not all of it has marks."""
+
+
+class _Marker:
+    def __init__(self, library_at: tuple[str, int] | None) -> None:
+        self.taker = Taker()
+        self.open: list[_Invocation] = []
+        self.modules: list[tuple[Any, str]] = []
+        self.scopes: set[str] = set()
+        self.anchors: dict[int, tuple[Any, list[Any]]] = {}
+        self.fault: Exception | None = None
+        self._library_at = library_at
+        self._names = Names()
+
+    def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        code = frame.f_code
+        if is_hidden(code.co_filename) or self.fault:
+            return None
+        try:
+            has_lines = self._wants_lines(frame)
+            module = self._module_of(frame) if has_lines or code.co_name == "__call__" else None
+            if not (has_lines or module):
+                return None
+            frame.f_trace_lines = has_lines
+            return _Invocation(self, frame, has_lines, module).on_event
+        except Exception as error:  # It would surface in the user's code.
+            self.fault = error
+            return None
+
+    def _wants_lines(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if code.co_filename.startswith("<") and code.co_name.startswith("__"):
+            return False  # A method that `dataclass` has written.
+        if is_library(code.co_filename) or is_jax_file(code.co_filename):
+            own = next((one for one in reversed(self.open) if not one.frame.library), None)
+            is_asked = own and (own.frame.filename, own.lineno) == self._library_at
+            if not (is_asked and any(map(arrays.is_tracer, locals_of(frame).values()))):
+                return False
+        if any(word in code.co_name for word in _CALLED_BY_JAX):
+            return False
+        if not (tracing.is_staging() or is_recorded()) or tracing.is_thrown_away():
+            return False
+        modules = (str(caller.f_globals.get("__name__")) for caller in stack_from(frame))
+        return not any(module.startswith("jax._src.pallas") for module in modules)
+
+    def _module_of(self, frame: FrameType) -> tuple[Any, str] | None:
+        names = frame.f_code.co_varnames[:1]
+        module = locals_of(frame).get("self") if names == ("self",) else None
+        if not traits(module) & _MODULES or frame.f_code.co_name.startswith("__i"):
+            return None
+        if self.modules and self.modules[-1][0] is module:
+            return None
+        path = getattr(own_attributes(module).get("scope"), "path", None)
+        return module, self._names.of(module, path, self.modules, frame)
+
+
+class _Invocation:
+    def __init__(
+        self, marker: _Marker, live: FrameType, has_lines: bool, module: tuple[Any, str] | None
+    ) -> None:
+        self._marker, self._has_lines = marker, has_lines
+        self._name, self._count = f"{LINE_SCOPE}{next(_numbers)}", 0
+        self._module_scope = f"{MODULE_SCOPE}{next(_numbers)}: {module[1]}" if module else None
+        self.lineno = live.f_lineno
+        if module:
+            marker.modules.append(module)
+            self._rename(self._module_scope)
+        if has_lines:
+            self.frame = running_frame(live, {})
+            self._reader = Reader(marker.taker, is_eager=not tracing.is_staging())
+            self._has_tangents = any(f.f_code.co_name == "_flatten_jvp" for f in stack_from(live))
+            marker.open.append(self)
+
+    def on_event(self, live: FrameType, event: str, returned: Any) -> Any:
+        marker = self._marker
+        try:
+            if self._has_lines and event in ("line", "return") and not marker.fault:
+                self._mark(live, {"__return__": returned} if event == "return" else {})
+        except Exception as error:
+            marker.fault = error
+        if event == "return":
+            replace_scope(lambda scope: self._is_own(scope) or scope == self._module_scope, None)
+            del marker.open[len(marker.open) - self._has_lines :]
+            del marker.modules[len(marker.modules) - bool(self._module_scope) :]
+        return self.on_event
+
+    def _mark(self, live: FrameType, returned: dict[str, Any]) -> None:
+        variables, changed = self._reader.read(locals_of(live) | returned)
+        # A tangent goes to the backward pass, and would take the other arrays of its probe along.
+        self._marker.taker.bind(one_by_one=self._has_tangents)
+        self._count, self.lineno = self._count + 1, live.f_lineno
+        tag = f"{self._name}.{self._count}"
+        self._rename(tag)
+        frame = replace(self.frame, lineno=live.f_lineno)
+        line = Line(tag, frame, variables, self._count == 1, bool(returned))
+        bind_probe(line, True, self._anchors(changed), counts_unmapped=True)
+
+    def _anchors(self, changed: list[list[Any]]) -> list[Any]:
+        """JAX moves out of a loop what does not depend on its arguments, so a mark must."""
+        anchors, traces = self._marker.anchors, list(tracing.current_traces())
+        own = [[x for x in tracers if tracing.trace_of(x) is traces[0]] for tracers in changed]
+        ends = [tracer for tracers in own if tracers for tracer in (tracers[0], tracers[-1])]
+        if self._has_tangents:
+            return []
+        if ends:
+            anchors.setdefault(id(traces[0]), (traces[0], [*{id(x): x for x in ends}.values()]))
+        return [tracer for trace in traces for tracer in anchors.get(id(trace), (None, []))[1]]
+
+    def _rename(self, scope: str | None) -> None:
+        self._marker.scopes.add(scope or "")
+        replace_scope(self._is_own, scope)
+
+    def _is_own(self, scope: str) -> bool:
+        return invocation_of(scope) == self._name

@@ -1,0 +1,78 @@
+"""The probes that a marked trace holds. Compiled, they are nothing; a replay reads them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtui.jax_internals.lanes import Batch
+from jaxtui.jax_internals.probe import Lowering
+from jaxtui.jax_internals.sites import Site
+from jaxtui.values.stop import Frame
+
+LINE_SCOPE = "jaxtui line "
+MODULE_SCOPE = "jaxtui module "
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    template: Any
+    """Its value, with a slot wherever it holds an array of the call."""
+    slots: tuple[int, ...]
+
+
+class _Mark:
+    returns = 0
+    ordered = False
+
+    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+        return ()
+
+    def stage(
+        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
+    ) -> Sequence[Any]:
+        return ()
+
+    def without(self, positions: frozenset[int]) -> None:
+        """In the backward pass it would be out of its place."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Keep(_Mark):
+    """Its arrays are the values of these slots."""
+
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Line(_Mark):
+    """A line is about to run, or its function returns. The operations up to the next have `tag`
+    among their scopes, and so have those of their gradients."""
+
+    tag: str
+    frame: Frame
+    variables: Mapping[str, Variable]
+    is_first: bool
+    is_return: bool
+
+
+def invocation_of(tag: str) -> str:
+    """The same for the lines of one traced call of a function."""
+    return tag.partition(".")[0]
+
+
+def tags_of(site: Site) -> tuple[str, ...]:
+    """The line that each function on the stack was at, outermost first."""
+    latest = {invocation_of(tag): tag for tag in site.scopes if tag.startswith(LINE_SCOPE)}
+    return tuple(latest.values())
+
+
+def module_of(site: Site) -> str:
+    scopes = (scope for scope in reversed(site.scopes) if scope.startswith(MODULE_SCOPE))
+    return next(scopes, "").partition(": ")[2]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Guarded(_Mark):
+    """`stop_on_nan` is inside this computation, and asks for a check of all its outputs."""
+
+    hunter: Any

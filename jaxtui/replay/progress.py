@@ -1,0 +1,64 @@
+"""A progress bar on the terminal, for work that turns out to take a while."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+_PATIENCE = 0.4
+_INTERVAL = 0.1
+_WIDTH = 24
+_this_thread = threading.local()
+
+
+class _Bar:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._due = time.monotonic() + _PATIENCE
+        self._is_drawn = False
+        self.stage, self.done, self.total = "", 0, 0
+
+    def draw(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _INTERVAL
+        filled = min(_WIDTH * self.done // self.total, _WIDTH) if self.total else 0
+        text = f"jaxtui: {'━' * filled}{'╌' * (_WIDTH - filled)} {self._title}: {self.stage}"
+        self._is_drawn |= _write(text)
+
+    def erase(self) -> None:
+        if self._is_drawn:
+            _write("")
+
+
+@contextlib.contextmanager
+def shown(title: str) -> Iterator[None]:
+    outer = getattr(_this_thread, "bar", None)
+    _this_thread.bar = bar = _Bar(title)
+    try:
+        yield
+    finally:
+        _this_thread.bar = outer
+        bar.erase()
+
+
+def stage(name: str, total: int = 0) -> None:
+    if bar := getattr(_this_thread, "bar", None):
+        bar.stage, bar.done, bar.total = name, 0, total
+        bar.draw()
+
+
+def tick() -> None:
+    if bar := getattr(_this_thread, "bar", None):
+        bar.done += 1
+        bar.draw()
+
+
+def _write(text: str) -> bool:
+    """A log gets no bar. Nor does the app's screen: standard error is a file while it is up."""
+    if not os.isatty(2) or os.environ.get("TERM") == "dumb":
+        return False
+    with contextlib.suppress(OSError):
+        os.write(2, f"\r{text[: max(os.get_terminal_size(2).columns - 1, 20)]}\x1b[K".encode())
+    return True
