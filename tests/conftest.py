@@ -1,3 +1,4 @@
+import os
 import signal
 
 import jax
@@ -15,9 +16,19 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _no_settings_of_the_developer(monkeypatch, tmp_path):
-    for name in ("JAXTUI_UI", "NO_COLOR", "COLORFGBG", "PYTHONUNBUFFERED"):
+    for name in [name for name in os.environ if name.startswith("JAXTUI_")]:
+        monkeypatch.delenv(name)
+    for name in ("NO_COLOR", "COLORFGBG", "PYTHONUNBUFFERED"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("JAXTUI_DIR", str(tmp_path / "jaxtui-dumps"))
+    monkeypatch.setenv("JAXTUI_SOCKET_DIR", str(tmp_path / "sockets"))
+
+
+@pytest.fixture
+def as_plain_program(monkeypatch):
+    """Under pytest, jaxtui would write past `capsys`."""
+    monkeypatch.setattr("jaxtui.session.front_ends.find_host", lambda known: None)
 
 
 @pytest.fixture

@@ -26,7 +26,11 @@ SHELL_PROMPT = "shell$"
 class Programs:
     def __init__(self, folder):
         self.folder = folder
-        self._terminals = []
+        self._terminals, self._jobs = [], []
+
+    @property
+    def dumps(self):
+        return sorted((self.folder / "jaxtui-dumps").glob("*.jaxtui"), key=os.path.getmtime)
 
     def write(self, *parts):
         path = self.folder / "program.py"
@@ -35,7 +39,8 @@ class Programs:
 
     def run(self, *parts, typed=(), env=None, command=None):
         """Run in line mode, with no terminal. Standard error is part of `stdout`."""
-        self.write(*parts)
+        if parts:
+            self.write(*parts)
         return subprocess.run(
             command or [sys.executable, "program.py"],
             cwd=self.folder,
@@ -48,9 +53,19 @@ class Programs:
             start_new_session=True,
         )
 
+    def jaxtui(self, *arguments, **keywords):
+        return self.run(command=[sys.executable, "-m", "jaxtui", *map(str, arguments)], **keywords)
+
+    def submit(self, *arguments, env=None):
+        """Start the program that was written last, as a scheduler would."""
+        job = Job(self.folder, len(self._jobs), arguments, env or {})
+        self._jobs.append(job)
+        return job
+
     def in_terminal(self, *parts, command="python program.py", size=(120, 40)):
         """Type a command at a shell with job control."""
-        self.write(*parts)
+        if parts:
+            self.write(*parts)
         terminal = Terminal(self.folder, size)
         self._terminals.append(terminal)
         terminal.type(f"{command}; echo status=$?\n")
@@ -59,6 +74,41 @@ class Programs:
     def close(self):
         for terminal in self._terminals:
             terminal.close()
+        for job in self._jobs:
+            job.process.kill()
+            job.process.wait(TIMEOUT)
+
+
+class Job:
+    def __init__(self, folder, number, arguments, env):
+        self._log = folder / f"job-{number}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "program.py", *map(str, arguments)],
+                cwd=folder,
+                env={**os.environ, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for(self, text, times=1):
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            is_running = self.process.poll() is None
+            if self.log.count(text) >= times:
+                return
+            assert is_running and time.monotonic() < deadline, f"waited for {text!r}:\n{self.log}"
+            time.sleep(0.02)
+
+    def finish(self):
+        assert self.process.wait(TIMEOUT) == 0, self.log
+        return self.log
 
 
 class Terminal:

@@ -34,12 +34,10 @@ def test_off_ignores_stops(programs):
     assert programs.run(PROGRAM, env={"JAXTUI_UI": "off"}).stdout == "result 222 333\n"
 
 
-def test_with_no_terminal_the_job_goes_on_and_says_so_once(programs):
+def test_an_unknown_mode_is_named_once_and_taken_for_auto(programs):
     done = programs.run(PROGRAM, env={"JAXTUI_UI": "fancy", "TERM": "xterm"})
-    mode, passing, result = done.stdout.splitlines()
-    assert mode.startswith("jaxtui: JAXTUI_UI=fancy is not one of auto, tui, plain, off")
-    assert passing.startswith("jaxtui: passing the breakpoint at program.py:6")
-    assert (done.returncode, result) == (0, "result 222 333")
+    assert done.stdout.startswith("jaxtui: JAXTUI_UI=fancy is not one of auto, tui, plain, dump,")
+    assert (done.stdout.count("fancy"), done.stdout.count("jaxtui open")) == (1, 2)
 
 
 def test_a_dumb_terminal_gets_line_mode_in_any_encoding(programs):

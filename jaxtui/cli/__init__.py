@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from jaxtui.cli import run
+from jaxtui.cli import attach, dumps, run
 
 
 class _Version(argparse.Action):
@@ -18,7 +18,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="jaxtui", description="A terminal debugger for JAX.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    run.add_to(commands)
+    for verbs in (run, dumps, attach):
+        verbs.add_to(commands)
     ours, program = run.split(sys.argv[1:])
     options = parser.parse_args(ours, argparse.Namespace(program=program))
     options.act(options)

@@ -116,11 +116,13 @@ class Container:
     def document(self) -> dict[str, Any]:
         """Also checks the arrays, from the smallest, as far as that takes no noticeable time."""
         with self.refusing():
-            room = _CHECKED_ON_OPENING
-            for member in sorted(self._members.values(), key=lambda member: member.file_size):
-                if member.filename.endswith(".npy") and (room := room - member.file_size) >= 0:
-                    self.check(member.filename.removesuffix(".npy"))
+            self.check_arrays(_CHECKED_ON_OPENING)
             return self._json(_DOCUMENT, MAX_DOCUMENT_BYTES)
+
+    def check_arrays(self, room: float) -> None:
+        for member in sorted(self._members.values(), key=lambda member: member.compress_size):
+            if member.filename.endswith(".npy") and (room := room - member.compress_size) >= 0:
+                self.check(member.filename.removesuffix(".npy"))
 
     def array(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """A view of the file. Its elements are the end of the member, so no header is parsed."""
@@ -169,7 +171,8 @@ class Container:
             member = self._members[f"{name}.npy"]
             if member.compress_type != zipfile.ZIP_STORED:
                 raise ValueError(f"the array {name} is compressed")
-            stored = np.frombuffer(self._raw(member), np.uint8).view(StoredBytes)
+            # NumPy skips arrays in the middle of a chain of views, so this must be the last one.
+            stored = StoredBytes(member.compress_size, np.uint8, self._raw(member))
             stored.checksum = member.CRC
             self._stored[name] = stored
         return self._stored[name]

@@ -21,6 +21,7 @@ class Label:
     """What a list of dumps needs to know about each."""
 
     header: str
+    place: str
     site: str
     """The same for the stops of one breakpoint, in any process."""
     time: float
@@ -43,6 +44,10 @@ class Dump:
             self.label = from_json(Label, self._container.label)
             if not 0 <= self.label.time < 1e11:
                 raise ValueError("its time is no time")
+
+    def check_all(self) -> None:
+        with self._container.refusing():
+            self._container.check_arrays(math.inf)
 
     def stop(self, checks_at_once: bool = False) -> Stop:
         """With `checks_at_once`, a variable's large arrays are checked when it is looked up.

@@ -42,8 +42,8 @@ class Quit(SystemExit):
         super().__init__(0)
         origin = find_origin(sys._getframe())
         if origin.compiled and origin.caller:
-            _raise_on_return_to(origin.caller)  # XLA is about to swallow this one.
-        elif _on_main_thread():
+            raise_on_return_to(origin.caller)  # XLA is about to swallow this one.
+        elif on_main_thread():
             _in_flight.add(self)
             _main_is_leaving.set()
 
@@ -77,7 +77,7 @@ class Quitting:
         shutdown.intercept_runtime_errors(_replace_abort)
         self._silence_hooks()
         atexit.register(self._at_exit)
-        self._from_afar = not _on_main_thread()
+        self._from_afar = not on_main_thread()
         if self._from_afar and not is_exiting():
             raise_in(threading.main_thread(), Quit)
         if can_spawn():
@@ -88,12 +88,12 @@ class Quitting:
         if _main_is_leaving.is_set():
             if not (_in_flight or self._interrupted or is_exiting()):
                 self._finish()  # The program caught Quit and went on.
-            if _on_main_thread() or not (origin.caller or self._still_computing):
+            if on_main_thread() or not (origin.caller or self._still_computing):
                 return  # The program's cleanup may need this work.
         if not origin.compiled:
             raise Quit
         if origin.caller:
-            _raise_on_return_to(origin.caller)
+            raise_on_return_to(origin.caller)
         if self._may_abort():
             self._still_computing = False
             raise RuntimeError(_ABORTED)
@@ -206,17 +206,17 @@ def _replace_abort(message: str) -> None:
         raise Quit
 
 
-def _raise_on_return_to(frame: FrameType) -> None:
-    """Raise Quit in `frame` once XLA returns to it, whether with an error or with results."""
+def raise_on_return_to(frame: FrameType, error: type[BaseException] = Quit) -> None:
+    """Raise in `frame` once XLA returns to it, whether with an error or with results."""
 
     def trace(*_: object) -> NoReturn:
-        raise Quit
+        raise error
 
     frame.f_trace = trace
     sys.settrace(lambda *_: None)
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 

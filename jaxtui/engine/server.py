@@ -6,10 +6,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from jaxtui.engine import answers, views
 from jaxtui.engine.completion import complete
 from jaxtui.engine.console import Console
+from jaxtui.engine.dump_pause import DumpPause
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.scope import workbench
 from jaxtui.engine.threads import spawn
@@ -120,7 +122,11 @@ class _Visit:
     def announcement(self) -> messages.Paused:
         """Another lane counts as another stop, so that no answer about this one is shown for it."""
         self._serial = next(self._serials)
-        return views.describe(self._pause, self._serial)
+        pause = self._pause
+        paused = views.describe(pause, self._serial)
+        if isinstance(pause, DumpPause):
+            return replace(paused, position=(pause.position + 1, len(pause.shelf.items)))
+        return paused
 
     def dispatch(self, message: object) -> None:
         if _stop_of(message) not in (None, self._serial):
@@ -172,7 +178,10 @@ class _Visit:
                 else:
                     console.abandon_block()
                 pause.width, index, stop = width, pause.index, pause.stop
-                if resume := console.run(line):
+                # A key's line may hold a file's name, and a dump's author has chosen that.
+                if not typed and console.parse(line) is None:
+                    pause.say(f"*** `{line}` is not a command.", "notice")
+                elif resume := console.run(line):
                     self._resume(resume)
                     return
                 if pause.stop is not stop:

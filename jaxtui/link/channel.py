@@ -52,10 +52,13 @@ class Channel:
         data, self._received = self._received[_LENGTH.size :], bytearray()
         return json.loads(data, object_hook=_decode)
 
-    def close(self) -> None:
-        # A forked child may hold a copy of the socket, which would keep it open.
+    def hang_up(self) -> None:
+        """Any thread may do this. Whoever receives or sends then gets LinkClosed."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()  # A forked child may hold a copy of the socket, which would keep it open.
         self._socket.close()
 
     def _fill(self, length: int, timeout: float | None) -> None:

@@ -104,8 +104,14 @@ def _on_c_stdout(function: str, *arguments: object) -> None:
 
 
 def warn(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"jaxtui: {printable(message)}", file=sys.stderr, flush=True)
+    log([f"jaxtui: {message}"])
+
+
+def log(lines: Sequence[str]) -> None:
+    """In one write, so that the lines of processes that share a log do not mix."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write("".join(f"{printable(line)}\n" for line in lines))
+        sys.stderr.flush()
 
 
 def _open_spool(stream: int) -> tuple[int, Spool]:

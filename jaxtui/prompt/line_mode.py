@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -19,6 +19,23 @@ MORE = "     ... "
 
 def run_line_mode(pause: Pause, source: TextIO | None = None) -> Resume:
     """Read commands from `source`, or standard input, until one resumes the program."""
+    with _completion(pause, source):
+        return _converse(pause, lambda prompt: _read(prompt, source or sys.stdin))
+
+
+def run_in_notebook(pause: Pause) -> Resume:
+    """A cell's file has a name that says nothing, so each stop comes with the lines around it."""
+
+    def read(prompt: str) -> str | None:
+        try:
+            return input(prompt)
+        except (EOFError, KeyboardInterrupt):  # The second is the button that stops a cell.
+            return None
+
+    return _converse(pause, read, context=4)
+
+
+def _converse(pause: Pause, read: Callable[[str], str | None], context: int = 0) -> Resume:
     output = sys.stdout
 
     def write(lines: Sequence[Line]) -> None:
@@ -27,11 +44,11 @@ def run_line_mode(pause: Pause, source: TextIO | None = None) -> Resume:
     pause.write = write
     pause.width = shutil.get_terminal_size((100, 24)).columns
     console = Console(pause)
-    with ctrl_c_caught() as pause.interrupted, _completion(pause, source):
-        _announce(pause)
+    with ctrl_c_caught() as pause.interrupted:
+        _announce(pause, context)
         while True:
             try:
-                line = _read(MORE if console.wants_more else PROMPT, source or sys.stdin)
+                line = read(MORE if console.wants_more else PROMPT)
                 pause.interrupted()  # Forget a Ctrl-C from before this line.
                 if line is None:
                     pause.say("")
@@ -40,7 +57,7 @@ def run_line_mode(pause: Pause, source: TextIO | None = None) -> Resume:
                 if resume := console.run(line):
                     return resume
                 if pause.live is not shown:  # A step in a recording.
-                    _announce(pause)
+                    _announce(pause, context)
             except KeyboardInterrupt:
                 console.abandon_block()
                 pause.say("")
@@ -52,11 +69,12 @@ def write_text(output: TextIO, text: str) -> None:
     output.flush()
 
 
-def _announce(pause: Pause) -> None:
+def _announce(pause: Pause, context: int) -> None:
     stop = pause.stop
     pause.say(stop.header)
     place = stop.place
-    pause.write(listing(place, place.lineno, place.lineno)[::-1])
+    lines = listing(place, place.lineno - context, place.lineno + context)
+    pause.write(lines if context else lines[::-1])
     if stop.lanes and stop.lanes.count > 1:
         pause.say(f"{stop.lanes.overview} `lane N` and `lane all` show others.")
     if stop.pair:

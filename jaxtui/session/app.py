@@ -12,7 +12,7 @@ from pathlib import Path
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.server import Server
 from jaxtui.engine.threads import can_spawn, is_exiting, is_helper, spawn
-from jaxtui.link import messages
+from jaxtui.link import messages, turns
 from jaxtui.link.channel import Channel, LinkClosed
 from jaxtui.link.output import HeldOutput, flush_streams
 from jaxtui.link.terminal import Terminal
@@ -39,11 +39,12 @@ class App:
         self._channel = Channel(ours)
         self._server = Server(self._channel)
 
-    def show(self, pause: Pause) -> Resume:
+    def show(self, pause: Pause, lingers: bool = True) -> Resume:
         self._resumed.set()
         with self._lock:
             try:
                 if not self._lent:
+                    turns.take()
                     self._lent = True
                     self._terminal.remember()
                     self._output.hold()
@@ -54,7 +55,7 @@ class App:
                 raise
             # An exit handler that is registered during exit never runs.
             is_last = pause.breakpoints.detached or (is_exiting() and not _closes_at_exit)
-            if is_last or not can_spawn():
+            if is_last or not lingers or not can_spawn():
                 self._take_back()
             elif resume is not Resume.QUIT:
                 self._resumed = next_stop = threading.Event()
@@ -96,6 +97,7 @@ class App:
             self._lent = False
             self._server.forget_typed_ahead()
             self._output.release()
+            turns.give_up()
             if builtins.input == self._input_on_own_terminal:
                 builtins.input = self._input
 

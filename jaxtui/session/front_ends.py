@@ -1,5 +1,6 @@
-"""Chooses where a stop is shown: in the app, in line mode, or nowhere."""
+"""Chooses where a stop is shown: in the app, in line mode, in another terminal, or in a dump."""
 
+import contextlib
 import os
 import stat
 from typing import Any
@@ -7,12 +8,16 @@ from typing import Any
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.quitting import Ending, Quitting
 from jaxtui.jax_internals.callback import Origin
+from jaxtui.link import turns
 from jaxtui.link.channel import LinkClosed
 from jaxtui.link.output import warn
 from jaxtui.link.terminal import Terminal
 from jaxtui.prompt.jdb import run_as_jdb
-from jaxtui.prompt.line_mode import run_line_mode
+from jaxtui.prompt.line_mode import run_in_notebook, run_line_mode
 from jaxtui.session.app import App
+from jaxtui.session.dumper import Dumper
+from jaxtui.session.hosts import Host, Notebook, Pytest, find_host
+from jaxtui.session.waiting import NobodyCame, Waiter
 from jaxtui.values.settings import MODES
 
 
@@ -20,6 +25,8 @@ class FrontEnds:
     def __init__(self) -> None:
         self._app: App | None = None
         self._app_died = False
+        self._host: Host | None = None
+        self._dumper, self._waiter = Dumper(self._warn_once), Waiter(self._warn_once)
         self._warned: set[str] = set()
 
     def mode(self) -> str:
@@ -30,50 +37,98 @@ class FrontEnds:
         return mode
 
     def show(self, pause: Pause, jdb_keywords: dict[str, Any] | None) -> Resume:
-        mode = self.mode()
-        is_dumb = mode == "auto" and os.environ.get("TERM") == "dumb"
-        if jdb_keywords or mode == "plain" or (is_dumb and _has_input()):
+        if jdb_keywords:
             self.close()
-            return run_as_jdb(pause, jdb_keywords) if jdb_keywords else run_line_mode(pause)
-        terminal = None if is_dumb else Terminal.find()
-        if terminal is None or (mode == "auto" and not terminal.is_foreground()):
-            return self._pass_by(pause)
+            return run_as_jdb(pause, jdb_keywords)
+        host = self._host = find_host(self._host)
+        with host.paused() if host else contextlib.nullcontext():
+            return self._show(pause, self.mode(), host)
+
+    def show_on(self, terminal: Terminal, pause: Pause, lingers: bool = True) -> Resume:
         if not self._app_died:
             try:
+                turns.take()  # The app takes the terminal as soon as it starts.
                 self._app = self._app or App(terminal)
-                return self._app.show(pause)
+                return self._app.show(pause, lingers)
             except (LinkClosed, OSError) as error:
                 app, self._app, self._app_died = self._app, None, True
                 ending = app.close() if app else f"could not be started ({error})"
                 warn(f"the app {ending}. Going on in line mode.")
-        with terminal.as_input() as stream:
+        with turns.held(), terminal.as_input() as stream:
             return run_line_mode(pause, stream)
 
     def quit(self, origin: Origin) -> Ending:
         self.close()
-        return Quitting(origin)
+        host = self._host = find_host(self._host)
+        return host.quit(origin) if host else Quitting(origin)
 
     def close(self) -> None:
+        self._waiter.close()
         app, self._app = self._app, None
         if app:
             app.close()
 
-    def _pass_by(self, pause: Pause) -> Resume:
-        """Nobody could answer a prompt, and the end of its input would end the job."""
-        pause.was_seen = False
-        for notice in pause.stop.notices:
-            warn(notice)
-        if pause.breakpoint.is_news("no terminal"):
-            warn(
-                f"passing the breakpoint at {pause.stop.place.place}: the program is not in the"
-                " foreground of a terminal. JAXTUI_UI=plain reads commands from standard input."
-            )
+    def _show(self, pause: Pause, mode: str, host: Host | None) -> Resume:
+        if mode == "dump":
+            return self._dump(pause)
+        if mode == "wait":
+            return self._wait(pause)
+        if isinstance(host, Notebook):
+            why = host.why_no_input
+            return self._dump(pause, why) if why else run_in_notebook(pause)
+        if isinstance(host, Pytest) and host.is_worker:
+            return self._dump(pause, "a worker of pytest-xdist has no terminal of its own.")
+        is_dumb = mode == "auto" and os.environ.get("TERM") == "dumb"
+        if mode == "plain" or (is_dumb and _has_input()):
+            self.close()
+            self._expect_a_person()
+            with turns.held() if os.isatty(0) else contextlib.nullcontext():
+                return run_line_mode(pause)
+        terminal = None if is_dumb else Terminal.find()
+        if terminal is None or not _is_ours(terminal, may_wait_for_fg=mode == "tui"):
+            return self._dump(pause)
+        self._expect_a_person()
+        # pytest moves descriptors 1 and 2 about between tests, so they must be back by then.
+        return self.show_on(terminal, pause, lingers=host is None)
+
+    def _wait(self, pause: Pause) -> Resume:
+        if self._dumper.is_spent(pause.stop) and not self._waiter.is_attached:
+            return self._dump(pause)  # Nobody came, time after time.
+        self._expect_a_person()
+        try:
+            return self._waiter.show(pause)
+        except NobodyCame as error:
+            self._dumper.save(pause, is_announced=True, why=str(error))
+            return Resume.CONTINUE
+
+    def _dump(self, pause: Pause, why: str = "") -> Resume:
+        if self._app:
+            self.close()  # Else the report would wait behind its screen.
+        if isinstance(self._host, Pytest) and not self._dumper.is_spent(pause.stop):
+            self._host.start_line()
+        self._dumper.save(pause, why=why)
         return Resume.CONTINUE
+
+    def _expect_a_person(self) -> None:
+        if isinstance(self._host, Pytest):
+            self._host.start_line()
+            self._host.lift_time_limits()
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
+
+
+def _is_ours(terminal: Terminal, may_wait_for_fg: bool) -> bool:
+    """Wait for our turn at the terminal. By then the shell may have taken it back."""
+    if not (may_wait_for_fg or terminal.is_foreground()):
+        return False
+    turns.take()
+    if may_wait_for_fg or terminal.is_foreground():
+        return True
+    turns.give_up()
+    return False
 
 
 def _has_input() -> bool:

@@ -82,8 +82,11 @@ class DebuggerApp(App[None]):
         asyncio.get_running_loop().remove_reader(self._channel.fileno())
 
     def on_heard(self, heard: Heard) -> None:
+        self._hear(heard.message)
+
+    def _hear(self, message: object) -> None:
         browser, console = self.main.browser, self.main.console
-        match heard.message:
+        match message:
             case messages.Paused() as paused:
                 if is_new := not self._is_paused:  # Else it is another lane, or an earlier stop.
                     self._is_paused, self._unanswered = True, 0
@@ -151,14 +154,17 @@ class DebuggerApp(App[None]):
         try:
             self.post_message(Heard(self._channel.receive()))
         except LinkClosed:
+            asyncio.get_running_loop().remove_reader(self._channel.fileno())
             self._leave()
 
-    def _leave(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._channel.fileno())
+    def _leave(self, farewell: str = "") -> None:
         if isinstance(self._driver, LendableDriver):
             self._driver.abandon()
             for spool in self._spools:
                 spool.replay()
+            if farewell:
+                with contextlib.suppress(OSError):
+                    os.write(2, f"jaxtui: {farewell}\n".encode())
             os._exit(0)  # Textual's own shutdown would keep the program's exit waiting.
         self.exit()
 

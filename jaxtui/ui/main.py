@@ -5,9 +5,16 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 
 
 def main() -> None:
+    link, *spools = map(int, sys.argv[1:])
+    run(socket.socket(fileno=link), spools)
+
+
+def run(link: socket.socket, spools: Sequence[int] = (), attached_to: int | None = None) -> None:
+    """`attached_to` is the id of a program that is not this process's parent."""
     # Between stops, Ctrl-C at the terminal is meant for the program.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)
@@ -26,13 +33,14 @@ def main() -> None:
     from jaxtui.ui.driver import LendableDriver
     from jaxtui.ui.preferences import Preferences
 
-    link, *spools = map(int, sys.argv[1:])
-    app = DebuggerApp(
-        Channel(socket.socket(fileno=link)),
-        Preferences(platformdirs.user_state_path("jaxtui") / "preferences.json"),
-        spools_from(spools),
-        LendableDriver,
-    )
+    channel = Channel(link)
+    preferences = Preferences(platformdirs.user_state_path("jaxtui") / "preferences.json")
+    if attached_to is None:
+        app = DebuggerApp(channel, preferences, spools_from(spools), LendableDriver)
+    else:
+        from jaxtui.ui.attached import AttachedApp
+
+        app = AttachedApp(channel, preferences, attached_to)
     gc.freeze()
     gc.enable()
     app.run()

@@ -3,7 +3,7 @@
 import os
 import re
 
-MODES = ("auto", "tui", "plain", "off")
+MODES = ("auto", "tui", "plain", "dump", "wait", "off")
 """The values of JAXTUI_UI."""
 
 
@@ -15,3 +15,19 @@ def size_setting(variable: str, default: str) -> int:
     power = "_KMGT".index((match[2] or "_").upper())
     base = 1000 if text.strip().upper().endswith("B") and not match[3] else 1024
     return int(float(match[1]) * base**power)
+
+
+def count_setting(variable: str, default: str) -> int:
+    text = (os.environ.get(variable) or default).strip()
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise ValueError(f"{variable}={text} is not a whole number.")
+    return int(text)
+
+
+def seconds_setting(variable: str) -> float | None:
+    if not (text := os.environ.get(variable, "").strip()):
+        return None
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?) *(s|m|min|h)?", text)
+    if not match:
+        raise ValueError(f"{variable}={text} is not a time. Write it as 90, 10m or 2h.")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxtui.engine.commands.looking import run_python, summarized
+from jaxtui.engine.dump_pause import DumpPause
 from jaxtui.engine.pause import CommandError, Pause
 from jaxtui.engine.triggers import ConditionError, check_syntax
 from jaxtui.values.render import brief
@@ -12,6 +13,9 @@ _LISTED = 20
 
 
 def stop(pause: Pause, argument: str) -> None:
+    if isinstance(pause, DumpPause):
+        pause.choose(argument)
+        return
     stops = {kept.number: kept.stop for kept in pause.memory.past.kept}
     stops[pause.live_number] = pause.live
     if not argument:

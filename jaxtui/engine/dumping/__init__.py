@@ -50,6 +50,7 @@ def _label(stop: Stop) -> Label:
     site = [os.path.basename(place.filename), place.lineno, stop.name, stop.backward]
     return Label(
         header=stop.header[:10_000],
+        place=place.place[:10_000],
         site=":".join(map(str, site))[:10_000],
         time=time.time(),
         hit=stop.hit,

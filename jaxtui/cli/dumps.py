@@ -1,0 +1,84 @@
+"""`jaxtui open` and `jaxtui show`."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxtui.dumps.shelf import Shelf
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    opener = commands.add_parser(
+        "open",
+        help="debug a stop that was saved as a dump",
+        description="Open dumps in the debugger. It needs none of the program's code or devices.",
+    )
+    opener.add_argument("paths", nargs="+", metavar="PATH", help="a dump, or a folder of them")
+    opener.set_defaults(act=_open)
+    shower = commands.add_parser(
+        "show",
+        help="print a report of a dump",
+        description="Print a report of a dump, or list the dumps in a folder.",
+    )
+    shower.add_argument("path", metavar="PATH", help="a dump, or a folder of them")
+    shower.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    shower.set_defaults(act=_show)
+
+
+def _open(options: argparse.Namespace) -> None:
+    with _shelf(options.paths) as shelf:
+        if not shelf.items[1:]:
+            shelf.stop(0)  # A refusal need not wait for JAX to load.
+        from jaxtui.session.browsing import browse
+
+        browse(shelf)
+
+
+def _show(options: argparse.Namespace) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # As in `jaxtui show FILE | head`.
+    with _shelf([options.path]) as shelf:
+        from jaxtui.dumps.fields import to_json
+        from jaxtui.dumps.reading import Dump
+
+        if os.path.isdir(options.path):
+            groups = [[{"path": i.path, **to_json(i.label)} for i in g] for g in shelf.groups]
+            _print(json.dumps(groups, indent=1) if options.json else "\n".join(shelf.listing()))
+            return
+        dump = Dump(options.path)
+        dump.check_all()
+        stop = shelf.stop(0)
+        from jaxtui.engine.report import as_json
+        from jaxtui.prompt.report import report_of
+
+        if options.json:
+            own = as_json(stop) | {"notices": stop.notices[1:], "saved": to_json(dump.label)}
+            _print(json.dumps(own, indent=1, allow_nan=False))
+        else:
+            _print(report_of(shelf))
+
+
+@contextlib.contextmanager
+def _shelf(paths: list[str]) -> Iterator["Shelf"]:
+    # A GPU is not needed, and JAX would take most of its memory from the job that is using it.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from jaxtui.dumps.container import DumpError
+    from jaxtui.dumps.shelf import Shelf
+    from jaxtui.link.output import warn
+
+    try:
+        yield Shelf(paths, warn)
+    except DumpError as error:
+        sys.exit(f"jaxtui: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))

@@ -1,0 +1,57 @@
+"""Ends a notebook's cell or a run of tests from a stop, and leaves the process fit for use."""
+
+import logging
+import threading
+from types import FrameType
+
+import jax
+
+from jaxtui.engine.quitting import on_main_thread, raise_on_return_to
+from jaxtui.engine.threads import raise_in
+from jaxtui.jax_internals import shutdown
+from jaxtui.jax_internals.callback import Origin, find_origin
+
+_ABORTED = "`q` in jaxtui has ended this computation"
+_LOGGERS = ("jax._src.debugging", "jax._src.callback")
+
+
+class Unwinding:
+    """The main thread raises `error` once. Until it is over, every breakpoint is passed."""
+
+    def __init__(self, origin: Origin, error: type[BaseException], may_interrupt: bool) -> None:
+        """`may_interrupt` is whether the main thread runs the user's code, and not the host's."""
+        self.is_over = False
+        self._error = error
+        self._stopped_thread: int | None = threading.get_ident()
+        # A device that aborts alone would leave the others waiting in their next collective.
+        devices = shutdown.devices_launched_by(_launcher(origin)) or jax.device_count()
+        self._may_abort = origin.compiled and devices == 1
+        for name in _LOGGERS:
+            logging.getLogger(name).addFilter(_is_not_ours)
+        if may_interrupt and not on_main_thread():
+            # With Python code in the making of XLA's error, ours is raised there, in its place.
+            shutdown.intercept_runtime_errors(lambda message: None)
+            raise_in(threading.main_thread(), error)
+
+    def leave(self, origin: Origin) -> None:
+        if self._stopped_thread != threading.get_ident():
+            return  # The cleanup may need this work.
+        self._stopped_thread = None
+        error = self._error if on_main_thread() else SystemExit
+        if not origin.compiled:
+            raise error
+        if launcher := _launcher(origin):
+            raise_on_return_to(launcher, error)
+        if self._may_abort:
+            raise RuntimeError(_ABORTED)
+
+
+def _launcher(origin: Origin) -> FrameType | None:
+    """JAX wraps an ordered callback twice, and XLA would swallow an error from the outer one."""
+    while origin.caller and (outer := find_origin(origin.caller)).compiled:
+        origin = outer
+    return origin.caller
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not record.exc_info or _ABORTED not in str(record.exc_info[1])

@@ -1,0 +1,154 @@
+"""A Jupyter kernel and pytest own the standard streams, and must outlive a `q` in good order."""
+
+import abc
+import contextlib
+import io
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from jaxtui.engine.unwinding import Unwinding
+from jaxtui.jax_internals.callback import Origin
+from jaxtui.jax_internals.shutdown import forget_callbacks, wait_for_callbacks
+from jaxtui.values.running import locals_of, stack_from
+
+
+class Host(abc.ABC):
+    def __init__(self) -> None:
+        self._stop_is_open = threading.Lock()
+        self._unwinding: Unwinding | None = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._stop_is_open:
+            yield
+
+    @abc.abstractmethod
+    def quit(self, origin: Origin) -> Unwinding: ...
+
+    def _wait_for_stops(self) -> None:
+        """The main thread may have run ahead of a stop, to the end of its cell or test."""
+        wait_for_callbacks()
+        with self._stop_is_open:
+            pass
+        if self._unwinding:
+            forget_callbacks()  # JAX would hand the aborted computation's error to later ones.
+
+    def _stop_again(self) -> None:
+        unwinding, self._unwinding = self._unwinding, None
+        if unwinding:
+            unwinding.is_over = True
+
+
+class CellEnded(BaseException):
+    def __str__(self) -> str:
+        return "`q` ended this cell"
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"jaxtui: {self}."]
+
+
+class Notebook(Host):
+    def __init__(self, shell: Any) -> None:
+        super().__init__()
+        self._shell = shell
+        shell.events.register("pre_execute", self._stop_again)
+        shell.events.register("post_execute", self._end_cell)
+
+    @property
+    def why_no_input(self) -> str:
+        if not getattr(self._shell.kernel, "_allow_stdin", False):
+            return "this notebook is run without input."
+        # The kernel puts its own `input` in place for as long as a cell runs.
+        if getattr(input, "__self__", None) is not self._shell.kernel:
+            return "this stop came when no cell was running, so there is no prompt."
+        return ""
+
+    def quit(self, origin: Origin) -> Unwinding:
+        is_in_cell = _main_frame("IPython.core.interactiveshell", "run_code") is not None
+        self._unwinding = Unwinding(origin, CellEnded, is_in_cell)
+        return self._unwinding
+
+    def _end_cell(self) -> None:
+        try:
+            self._wait_for_stops()
+        finally:
+            self._stop_again()
+
+
+class Pytest(Host):
+    """It is a plugin too, but only from the first stop on."""
+
+    def __init__(self, session: Any) -> None:
+        super().__init__()
+        self.session = session
+        self.is_worker = hasattr(session.config, "workerinput")
+        self._plugins = session.config.pluginmanager
+        self._plugins.register(self)
+
+    def pytest_runtest_makereport(self) -> None:
+        self._wait_for_stops()
+
+    def pytest_keyboard_interrupt(self) -> None:
+        if self._unwinding:
+            self._wait_for_stops()
+
+    def pytest_unconfigure(self) -> None:
+        self._stop_again()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        capture = self._plugins.getplugin("capturemanager")
+        with super().paused(), contextlib.ExitStack() as stack:
+            # A test that has put a script in the place of standard input wants the answers too.
+            if capture and not isinstance(sys.stdin, io.StringIO):
+                stack.enter_context(capture.global_and_fixture_disabled())
+                capture.suspend_global_capture(in_=True)
+            yield
+
+    def lift_time_limits(self) -> None:
+        """pytest-timeout and `faulthandler_timeout` do so for pdb. Other plugins may want a pdb."""
+        with contextlib.suppress(Exception):
+            self._plugins.hook.pytest_enter_pdb(config=self.session.config, pdb=None)
+
+    def start_line(self) -> None:
+        """A header must not follow the dots of the tests."""
+        if reporter := self._plugins.getplugin("terminalreporter"):
+            reporter.ensure_newline()
+            reporter.flush()
+
+    def quit(self, origin: Origin) -> Unwinding:
+        reason = "`q` in jaxtui ended the run"
+
+        class Exit(sys.modules["pytest"].exit.Exception):  # type: ignore[misc]
+            __module__, __qualname__ = "jaxtui", "Exit"
+
+            def __init__(self) -> None:
+                super().__init__(reason)
+
+        self.session.shouldstop = reason  # In case the test catches the exception.
+        is_in_test = _main_frame("_pytest.runner", "from_call") is not None
+        self._unwinding = Unwinding(origin, Exit, is_in_test)
+        return self._unwinding
+
+
+def find_host(known: Host | None) -> Host | None:
+    processes = sys.modules.get("multiprocessing")
+    if processes and processes.parent_process():
+        return None  # A forked worker has its parent's stack and modules.
+    if frame := _main_frame("_pytest.main", "wrap_session"):
+        session = locals_of(frame)["session"]
+        return known if isinstance(known, Pytest) and known.session is session else Pytest(session)
+    shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+    if getattr(shell, "kernel", None) is None:
+        return None
+    return known if isinstance(known, Notebook) else Notebook(shell)
+
+
+def _main_frame(module: str, function: str) -> FrameType | None:
+    for frame in stack_from(sys._current_frames().get(threading.main_thread().ident or 0)):
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+            return frame
+    return None
