@@ -48,7 +48,7 @@ class Talk:
             resume = console.run(self._lines.pop(0))
             self.answers.append("\n".join(plain(line).rstrip() for line in printed))
             if resume:
-                break
+                return Resume.STEP if resume is Resume.STEP else Resume.CONTINUE
         return Resume.CONTINUE
 
 

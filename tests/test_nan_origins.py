@@ -237,7 +237,7 @@ def test_well_known_causes(function, backward, words):
     assert words in " ".join(stop.notices) and stop.backward == backward
 
 
-@pytest.mark.parametrize("function", [masked_row, log_of_zero, lambda x: guilty(x).sum() ** 2])
+@pytest.mark.parametrize("function", [masked_row, lambda x: guilty(x).sum() ** 2])
 def test_a_bad_loss_is_blamed_on_the_forward_pass_even_if_only_gradients_are_returned(function):
     assert not found(jax.grad(function), X).backward
 

@@ -41,11 +41,6 @@ def about_control_flow(batch: Batch) -> tuple[str, ...]:
     )
 
 
-def about_every_lane(batch: Batch) -> tuple[str, ...]:
-    """The same, for a line of a recording."""
-    return tuple(notice.partition(" Pass")[0] for notice in about_control_flow(batch))
-
-
 def about_long_pauses(platform: str, devices: int) -> tuple[str, ...]:
     if platform != "cpu" or devices < 2 or collectives.may_wait_for_long():
         return ()

@@ -12,6 +12,7 @@ from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals import tracing
 from jaxtui.jax_internals.callback import Origin, is_hidden
 from jaxtui.session import Hit, current_session, faults_reported
+from jaxtui.values.running import is_generated
 from jaxtui.values.source import is_library
 from jaxtui.values.stop import Stop
 
@@ -142,8 +143,7 @@ def _end() -> None:
 
 def _is_own(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
-    is_generated = filename.startswith("<") and frame.f_code.co_name.startswith("__")
-    return not (is_library(filename) or is_hidden(filename) or is_generated)
+    return not (is_library(filename) or is_hidden(filename) or is_generated(frame))
 
 
 def _depth(frame: FrameType) -> int:

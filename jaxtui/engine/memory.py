@@ -22,6 +22,10 @@ class Memory:
     shown: int = 0
     """How many stops there have been."""
 
+    def choose_lane_of(self, stop: Stop) -> None:
+        if stop.lanes:
+            self.lanes[stop.lanes.shape] = stop.lane
+
     def in_chosen_lane(self, stop: Stop) -> Stop:
         lane = self.lanes.get(stop.lanes.shape, stop.lane) if stop.lanes else None
         return stop if lane == stop.lane else stop.in_lane(lane)

@@ -83,7 +83,7 @@ class Pause:
         self.live_number = self.number = self.memory.past.count + 1
         self.totals = Totals()
         self._building = threading.Lock()
-        self._stepped_from: list[tuple[Stop, Stop]] = []
+        self._stepped_from: list[Stop] = []
 
     @property
     def breakpoints(self) -> Breakpoints:
@@ -143,13 +143,12 @@ class Pause:
             stop = replace(stop, reason="", culprit=None)  # It told of the first lane.
         self.show(stop, self.index)
 
-    def step_to(self, position: int, **changes: Any) -> None:
+    def step_to(self, position: int, can_undo: bool = True, **changes: Any) -> None:
         """Move in the recording."""
         assert self.stop.timeline is not None
         live = self.live
-        self._stepped_from.append((live, self.stop))
-        if self.stop.lanes:
-            self.memory.lanes[self.stop.lanes.shape] = self.stop.lane
+        self._stepped_from += [live] * can_undo
+        self.memory.choose_lane_of(self.stop)
         moved = self.memory.in_chosen_lane(self.stop.timeline.moved_to(position))
         self.live = replace(
             moved, curves=live.curves, layers=live.layers, process=live.process, **changes
@@ -159,8 +158,9 @@ class Pause:
     def undo_step(self) -> bool:
         if not self._stepped_from or self.number != self.live_number:
             return False
-        self.live, stop = self._stepped_from.pop()
-        self.show(stop)
+        self.memory.choose_lane_of(self.stop)
+        self.live = self._stepped_from.pop()
+        self.show(self.memory.in_chosen_lane(self.live))
         return True
 
     def show(self, stop: Stop, index: int | None = None) -> None:

@@ -10,10 +10,11 @@ from jaxtui.link import messages
 from jaxtui.values.chunks import Checkpoint
 from jaxtui.values.curves import side_by_side_curves
 from jaxtui.values.source import Source
-from jaxtui.values.stop import Frame, Stop
+from jaxtui.values.stop import Frame, Stop, Timeline
 from jaxtui.values.summary import PAGE
 from jaxtui.values.text import printable
 
+_TIMELINE_PARTS = 400
 _COMMANDS = tuple(
     messages.CommandInfo(c.names[-1], c.usage, c.summary, bool(c.arguments)) for c in COMMANDS
 )
@@ -34,9 +35,26 @@ def describe(pause: Pause, serial: int) -> messages.Paused:
         _COMMANDS,
         stop.lanes.overview if stop.lanes else "",
         stop.pair or (),
-        stop.reason.lower().startswith(("nan ", "inf ", "nonfinite ")),
+        stop.reason.lower().startswith(("nan ", "inf ", "-inf ", "nonfinite "))
+        or bool(stop.why and not stop.timeline),
         (pause.number, pause.live_number),
         [name for name, content in extras.items() if content],
+        stop.top,
+        _timeline_view(stop.timeline) if stop.timeline else None,
+        bool(stop.timeline or pause.steps.go),
+        bool(stop.why),
+    )
+
+
+def _timeline_view(timeline: Timeline) -> messages.TimelineView:
+    moments, count = timeline.moments, len(timeline.moments)
+    parts = min(count, _TIMELINE_PARTS)
+    runs = [moments[count * i // parts : count * (i + 1) // parts] for i in range(parts)]
+    return messages.TimelineView(
+        timeline.position,
+        count,
+        [max(moment.depth for moment in run) for run in runs],
+        [any(moment.troubled for moment in run) for run in runs],
     )
 
 
@@ -107,9 +125,8 @@ def history_view(pause: Pause, ask: messages.AskHistory) -> messages.HistoryView
 def _coordinates(stop: Stop) -> list[str]:
     """The header's coordinates, with the lane and the device in full."""
     brief = [part for part in stop.coordinates if not part.startswith(("lane", "device"))]
-    return list(
-        filter(None, [*brief, stop.lanes.position if stop.lanes else "", stop.device.label])
-    )
+    lane = stop.lanes.position if stop.lanes else ""
+    return list(filter(None, [*brief, lane, *map(printable, stop.context), stop.device.label]))
 
 
 def _frame_info(frame: Frame) -> messages.FrameInfo:

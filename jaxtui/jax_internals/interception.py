@@ -20,7 +20,7 @@ from jaxtui.jax_internals.programs import (
     Unreplayable,
     as_type,
     flatten,
-    is_builtin,
+    is_users,
     jaxprs_within,
 )
 from jaxtui.jax_internals.sites import Site
@@ -173,10 +173,9 @@ def _launch(impl: Any, handler: Handler, *arguments: Any, **params: Any) -> Any:
 
 def _traits_of(jaxpr: Any) -> Traits:
     if jaxpr not in _traits:
-        inside = list(jaxprs_within(jaxpr))
-        equations = [equation for inner in inside for equation in inner.eqns]
+        equations = [equation for inner in jaxprs_within(jaxpr) for equation in inner.eqns]
         _traits[jaxpr] = Traits(
-            any(inner.debug_info.func_filename and not is_builtin(inner) for inner in inside),
+            is_users(jaxpr),
             tuple(e.params["probe"] for e in equations if e.primitive.name == PROBE),
             any(e.primitive.name == "io_callback" and e.outvars for e in equations),
         )

@@ -159,7 +159,7 @@ class ProgramBuilder:
     def add(self, equation: Any, inputs: Sequence[int], around: Site) -> Sequence[int]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS and (called := next(_jaxprs_in(params), None)):
-            builtin = params["name"] if "name" in params and is_builtin(called) else ""
+            builtin = params["name"] if "name" in params and not is_users(called) else ""
             return self.inline(called, inputs, Site(equation.source_info, around, builtin))
         site = Site(equation.source_info, around)
         if name == PROBE:
@@ -185,10 +185,17 @@ def as_type(value: Any, aval: Any) -> Any:
         return np.asarray(value).astype(aval.dtype, copy=False)
 
 
-def is_builtin(jaxpr: Any) -> bool:
-    """Whether this is the trace of one of JAX's own functions."""
-    filename = _opened(jaxpr)[0].debug_info.func_filename or ""
-    return is_jax_file(filename)
+def is_users(closed: Any) -> bool:
+    """False for the trace of one of JAX's own functions, such as `jnp.std`."""
+    jaxpr = _opened(closed)[0]
+    filename = jaxpr.debug_info.func_filename
+    if filename and not is_jax_file(filename):
+        return True
+    # `pmap`, `lax.map` and an eager `lax.scan` are JAX's functions around the user's.
+    around = (equation for equation in jaxpr.eqns if equation.primitive.name in _BODIES)
+    bodies = [body for e in around for body in _jaxprs_in(e.params)] if filename else [jaxpr]
+    inside = (e for body in bodies for inner in jaxprs_within(body) for e in inner.eqns)
+    return any(Site(equation.source_info).line for equation in inside)
 
 
 def jaxprs_within(closed: Any) -> Iterator[Any]:

@@ -118,6 +118,25 @@ def is_thrown_away() -> bool:
     return False
 
 
+def primals_of_rule(frame: FrameType) -> list[Any] | None:
+    """Inside a `custom_jvp` rule, those of its arguments that are tracers but no tangents."""
+    for caller in stack_from(frame):
+        if caller.f_code.co_name == "_flatten_jvp" and is_jax_frame(caller):
+            primals = locals_of(caller).get("primals_in", ())
+            return [x for x in primals if isinstance(x, core.Tracer) and is_plain_array(x)]
+    return None
+
+
+def lanes_of_branch(frame: FrameType) -> Any | None:
+    """If `vmap` is about to run a branch of a `cond` for all lanes: which of them take it."""
+    rule = frame.f_back
+    if frame.f_code.co_name != "jaxpr_as_fun" or rule is None:
+        return None
+    return (
+        locals_of(rule).get("predicate") if rule.f_code.co_name == "_cond_batching_rule" else None
+    )
+
+
 def is_staging() -> bool:
     """Whether a primitive that is bound here is recorded, to be run later."""
     return any(isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in current_traces())

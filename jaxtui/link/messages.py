@@ -36,6 +36,15 @@ class Annotation:
 
 
 @dataclass(frozen=True)
+class TimelineView:
+    position: int
+    count: int
+    depths: Sequence[int]
+    """Of the moments, or of equal runs of them if there are many."""
+    troubled: Sequence[bool]
+
+
+@dataclass(frozen=True)
 class Place:
     """The tree that a path belongs to."""
 
@@ -128,6 +137,10 @@ class Paused:
     """This stop's number, and that of the one at which the program is paused."""
     extras: Sequence[str]
     """Which of "layers", "history" and "display" have something to show."""
+    top: int = 0
+    timeline: TimelineView | None = None
+    can_step: bool = False
+    has_why: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from jaxtui.jax_internals.callback import is_hidden
 from jaxtui.jax_internals.eager_trace import is_recorded
 from jaxtui.jax_internals.probe import bind_probe
 from jaxtui.jax_internals.sites import is_jax_file, replace_scope
-from jaxtui.replay.marks import LINE_SCOPE, MODULE_SCOPE, Line, invocation_of
+from jaxtui.replay.marks import CALL_SCOPE, LINE_SCOPE, MODULE_SCOPE, Gate, Line, invocation_of
 from jaxtui.replay.variables import Reader, Taker
-from jaxtui.values.running import locals_of, stack_from
+from jaxtui.values.running import is_generated, locals_of, stack_from
 from jaxtui.values.source import is_library
 from jaxtui.values.stop import own_attributes
 
@@ -63,9 +63,13 @@ class _Marker:
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
-        if is_hidden(code.co_filename) or self.fault:
+        if self.open and id(frame.f_back) == self.open[-1].frame_id:
+            self.open[-1].on_call()
+        if self.fault:
             return None
         try:
+            if is_hidden(code.co_filename):
+                return self._gate(frame)
             has_lines = self._wants_lines(frame)
             module = self._module_of(frame) if has_lines or code.co_name == "__call__" else None
             if not (has_lines or module):
@@ -76,10 +80,25 @@ class _Marker:
             self.fault = error
             return None
 
+    def _gate(self, frame: FrameType) -> Any:
+        if (lanes := tracing.lanes_of_branch(frame)) is None:
+            return None
+        scope = f"jaxtui gate {next(_numbers)}"
+        bind_probe(Gate(scope), True, [lanes], counts_unmapped=True)
+        self.scopes.add(scope)
+        replace_scope(scope.__eq__, scope)
+
+        def on_event(frame: FrameType, event: str, argument: object) -> Any:
+            if event == "return":
+                replace_scope(scope.__eq__, None)
+            return on_event
+
+        return on_event
+
     def _wants_lines(self, frame: FrameType) -> bool:
         code = frame.f_code
-        if code.co_filename.startswith("<") and code.co_name.startswith("__"):
-            return False  # A method that `dataclass` has written.
+        if is_generated(frame):
+            return False
         if is_library(code.co_filename) or is_jax_file(code.co_filename):
             own = next((one for one in reversed(self.open) if not one.frame.library), None)
             is_asked = own and (own.frame.filename, own.lineno) == self._library_at
@@ -110,15 +129,21 @@ class _Invocation:
         self._marker, self._has_lines = marker, has_lines
         self._name, self._count = f"{LINE_SCOPE}{next(_numbers)}", 0
         self._module_scope = f"{MODULE_SCOPE}{next(_numbers)}: {module[1]}" if module else None
-        self.lineno = live.f_lineno
+        self.lineno, self.frame_id = live.f_lineno, id(live)
+        self._call_scope = f"{CALL_SCOPE}{next(_numbers)}"
         if module:
             marker.modules.append(module)
             self._rename(self._module_scope)
         if has_lines:
             self.frame = running_frame(live, {})
             self._reader = Reader(marker.taker, is_eager=not tracing.is_staging())
-            self._has_tangents = any(f.f_code.co_name == "_flatten_jvp" for f in stack_from(live))
+            self._primals = tracing.primals_of_rule(live)
             marker.open.append(self)
+
+    def on_call(self) -> None:
+        scope = f"{self._call_scope}.{next(_numbers)}"
+        self._marker.scopes.add(scope)
+        replace_scope(lambda old: invocation_of(old) == self._call_scope, scope)
 
     def on_event(self, live: FrameType, event: str, returned: Any) -> Any:
         marker = self._marker
@@ -136,7 +161,7 @@ class _Invocation:
     def _mark(self, live: FrameType, returned: dict[str, Any]) -> None:
         variables, changed = self._reader.read(locals_of(live) | returned)
         # A tangent goes to the backward pass, and would take the other arrays of its probe along.
-        self._marker.taker.bind(one_by_one=self._has_tangents)
+        self._marker.taker.bind(one_by_one=self._primals is not None)
         self._count, self.lineno = self._count + 1, live.f_lineno
         tag = f"{self._name}.{self._count}"
         self._rename(tag)
@@ -146,11 +171,11 @@ class _Invocation:
 
     def _anchors(self, changed: list[list[Any]]) -> list[Any]:
         """JAX moves out of a loop what does not depend on its arguments, so a mark must."""
+        if self._primals is not None:
+            return self._primals
         anchors, traces = self._marker.anchors, list(tracing.current_traces())
         own = [[x for x in tracers if tracing.trace_of(x) is traces[0]] for tracers in changed]
         ends = [tracer for tracers in own if tracers for tracer in (tracers[0], tracers[-1])]
-        if self._has_tangents:
-            return []
         if ends:
             anchors.setdefault(id(traces[0]), (traces[0], [*{id(x): x for x in ends}.values()]))
         return [tracer for trace in traces for tracer in anchors.get(id(trace), (None, []))[1]]
@@ -160,4 +185,4 @@ class _Invocation:
         replace_scope(self._is_own, scope)
 
     def _is_own(self, scope: str) -> bool:
-        return invocation_of(scope) == self._name
+        return invocation_of(scope) in (self._name, self._call_scope)

@@ -11,6 +11,8 @@ from jaxtui.values.stop import Frame
 
 LINE_SCOPE = "jaxtui line "
 MODULE_SCOPE = "jaxtui module "
+CALL_SCOPE = "jaxtui call "
+"""Tells apart the calls of one line, which may share a trace that JAX has kept."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,13 @@ class Line(_Mark):
     is_return: bool
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Gate(_Mark):
+    """Its array says which lanes really run the operations that have `scope`."""
+
+    scope: str
+
+
 def invocation_of(tag: str) -> str:
     """The same for the lines of one traced call of a function."""
     return tag.partition(".")[0]
@@ -64,6 +73,11 @@ def tags_of(site: Site) -> tuple[str, ...]:
     """The line that each function on the stack was at, outermost first."""
     latest = {invocation_of(tag): tag for tag in site.scopes if tag.startswith(LINE_SCOPE)}
     return tuple(latest.values())
+
+
+def path_of(site: Site) -> frozenset[str]:
+    """The lines and calls that lead to an operation."""
+    return frozenset(scope for scope in site.scopes if scope.startswith((LINE_SCOPE, CALL_SCOPE)))
 
 
 def module_of(site: Site) -> str:

@@ -18,7 +18,7 @@ _MAX_LOOKAHEAD = 50
 def lane_of(links: Sequence[Link], blamed: Link, recording: Recording, position: int) -> int | None:
     """None if the value is the same in all lanes."""
     entry = recording.entries[position]
-    candidates = _readings(blamed, entry.sizes)
+    candidates = _readings(blamed, entry.moment.batch)
     # Axes of equal length are told apart by the lanes in which the line's results are bad, and
     # by the rest of the trail, which stays in its lane for as long as it stays in the function.
     for cell in _results(recording, position):
@@ -26,9 +26,9 @@ def lane_of(links: Sequence[Link], blamed: Link, recording: Recording, position:
     mapped_call = entry.snapshots[-1].line.tag.partition(".")[0] + "."
     for link in links:
         if any(tag.startswith(mapped_call) for tag in tags_of(link.op.site)):
-            others = _readings(link, entry.sizes)
+            others = _readings(link, entry.moment.batch)
             candidates = [at for at in candidates if at in others] or candidates
-    return int(np.ravel_multi_index(candidates[0], entry.sizes)) if candidates else None
+    return int(np.ravel_multi_index(candidates[0], entry.moment.batch)) if candidates else None
 
 
 def _readings(link: Link, sizes: tuple[int, ...]) -> list[Index]:

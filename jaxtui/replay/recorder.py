@@ -1,5 +1,6 @@
 """Replays a marked program, and notes what each line held."""
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
@@ -15,13 +16,14 @@ from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.programs import PROBE, Op, Program
 from jaxtui.replay import progress
-from jaxtui.replay.evaluate import Loop, branch_of, cost, is_loop, run_op
+from jaxtui.replay.evaluate import Loop, branch_of, cost, is_loop, run, run_op
 from jaxtui.replay.machines import Machine, Shards
-from jaxtui.replay.marks import Keep, Line, invocation_of, module_of, tags_of
+from jaxtui.replay.marks import Gate, Keep, Line, invocation_of, module_of, path_of, tags_of
 from jaxtui.replay.recording import Entry, Recording
 from jaxtui.replay.snapshots import Bound, Cell, Snapshot
 from jaxtui.replay.staging import has_lanes, interpret, loop_parts
 from jaxtui.replay.store import Store
+from jaxtui.values.arrays import Array
 from jaxtui.values.stop import Device, Moment
 
 LOOP_BUDGET = 20_000
@@ -77,6 +79,8 @@ class _Recorder:
         self._latest: dict[str, Snapshot] = {}
         self._snapshots: dict[tuple[str, tuple[int, ...]], Snapshot] = {}
         self._calls = itertools.count()
+        self._gates: dict[str, Array] = {}
+        self._unfinished: list[Array] = []
         self._gap = ""
 
     def run(
@@ -110,7 +114,7 @@ class _Recorder:
         return interpret(program, arguments, apply, machine.spread)
 
     def _loop(self, loop: Loop, iterations: tuple[int, ...], budget: int) -> None:
-        length = loop.length
+        length, machine = loop.length, loop.machine
         width = min(length, max(_MIN_ITERATIONS, budget // max(cost(loop.body), 1)))
         fired = self._steps_that_fire(loop) if width < length else {}
         start = max(
@@ -121,9 +125,14 @@ class _Recorder:
         for step in range(start, start + width):
             inside = (*iterations, *(() if loop.op.site.builtins else (loop.iteration(step),)))
             inputs = loop.inputs(step, carry)
-            results = self.run(loop.body, inputs, loop.machine, inside, budget // width)
-            is_whole = not has_lanes(loop.op)
-            carry = results[: len(carry)] if is_whole else loop.carry_before(step + 1, step, carry)
+            if not has_lanes(loop.op):
+                carry = self.run(loop.body, inputs, machine, inside, budget // width)[: len(carry)]
+                continue
+            (goes_on,) = run(loop.op.bodies[1], [*loop.tested, *carry], machine)
+            self._unfinished.append(machine.local(goes_on))
+            self.run(loop.body, inputs, machine, inside, budget // width)
+            self._unfinished.pop()
+            carry = loop.carry_before(step + 1, step, carry)
         self._skip(loop, range(start + width, length), fired)
 
     def _step_in_focus(
@@ -179,6 +188,10 @@ class _Recorder:
                 stored, old = self._store.keep(value, machine), self._cells.get(slot)
                 if old is None or old.stored is not stored:
                     self._cells[slot] = Cell(stored, batch.sizes, mapped)
+        elif isinstance(probe, Gate):
+            lengths = zip(batch.sizes, batch.mapped[1], strict=True)
+            shape = [length if is_mapped else 1 for length, is_mapped in lengths]
+            self._gates[probe.scope] = machine.local(values[1]).reshape(*shape, -1)
         elif isinstance(probe, Line):
             self._on_line(op, probe, batch, machine, iterations)
         elif probe in self._keys and np.any(machine.local(values[0])):
@@ -197,6 +210,9 @@ class _Recorder:
     def _on_line(
         self, op: Op, line: Line, batch: Batch, machine: Machine, iterations: tuple[int, ...]
     ) -> None:
+        lanes = self._lanes_at(op, batch.sizes)
+        if lanes == ():
+            return
         before = None if line.is_first else self._latest.get(invocation_of(line.tag))
         variables, changed, troubled = {}, [], []
         for name, variable in line.variables.items():
@@ -216,13 +232,13 @@ class _Recorder:
         frame = line.frame
         moment = Moment(
             frame.filename, frame.lineno, len(callers) + 1, snapshot.call, line.is_return,
-            frame.library, tuple(changed), tuple(troubled),
+            frame.library, tuple(changed), tuple(troubled), batch=batch.sizes, lanes=lanes,
         )  # fmt: skip
-        said = (*filter(None, [self._gap]), *notices.about_every_lane(batch))
+        said = (self._gap,) if self._gap else ()
         self.entries.append(
             Entry(
-                moment, (*callers, snapshot), iterations, batch.sizes, device_of(machine),
-                module_of(op.site), op.site.is_backward, said,
+                moment, (*callers, snapshot), iterations, device_of(machine),
+                module_of(op.site), op.site.is_backward, said, path_of(op.site),
             )
         )  # fmt: skip
         self._gap = ""
@@ -230,6 +246,15 @@ class _Recorder:
             self._focus.tag,
             self._focus.iterations,
         )
+
+    def _lanes_at(self, op: Op, sizes: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Under `vmap`, JAX runs each branch and each iteration for all lanes."""
+        masks = [self._gates[s] for s in op.site.scopes if s in self._gates] + self._unfinished
+        is_active = np.ones(sizes, bool)
+        for mask in masks:
+            with contextlib.suppress(ValueError):  # A loop's mask may lack an outer `vmap`.
+                is_active &= mask.reshape(mask.shape + (1,) * (len(sizes) - mask.ndim))
+        return None if is_active.all() else tuple(np.flatnonzero(is_active).tolist())
 
     def _snapshot_at(self, tag: str, iterations: tuple[int, ...]) -> Snapshot | None:
         """A rule of the backward pass has its callers in the forward pass of the same iteration."""

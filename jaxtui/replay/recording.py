@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxtui.jax_internals.sites import Site
+from jaxtui.replay.marks import path_of, tags_of
 from jaxtui.replay.snapshots import Lane, Snapshot
 from jaxtui.values.stop import Device, Frame, Lanes, Moment, Stop, Timeline
 from jaxtui.values.summary import unravel
@@ -16,26 +18,28 @@ class Entry:
     snapshots: tuple[Snapshot, ...]
     """Outermost first."""
     iterations: tuple[int, ...]
-    sizes: tuple[int, ...]
     device: Device
     module: str
     is_backward: bool
     notices: tuple[str, ...]
+    path: frozenset[str]
 
     def stop(self, base: Stop) -> Stop:
         """`base` has the frames outside the call, and what all its stops say."""
 
+        sizes = self.moment.batch
+
         def frames_in(lane: int | None) -> Iterator[Frame]:
-            view = Lane(self.sizes, None if lane is None else unravel(lane, self.sizes))
+            view = Lane(sizes, None if lane is None else unravel(lane, sizes))
             yield from (snapshot.frame(view) for snapshot in reversed(self.snapshots))
             yield from base.frames
 
-        every_lane = tuple(range(math.prod(self.sizes)))
+        lanes = self.moment.lanes or tuple(range(math.prod(sizes)))
         return replace(
             base,
-            frames=tuple(frames_in(0)),
+            frames=tuple(frames_in(lanes[0])),
             top=0,
-            lanes=Lanes(self.sizes, every_lane, 0, frames_in) if self.sizes else None,
+            lanes=Lanes(sizes, lanes, lanes[0], frames_in) if sizes else None,
             reason="return" if self.moment.is_return else "",
             culprit=next(iter(self.moment.changed[::-1]), None),
             iterations=self.iterations,
@@ -60,12 +64,12 @@ class Recording:
         troubled = (at for at, moment in enumerate(moments) if moment.troubled)
         return Timeline(moments, position, lambda at: entries[at].stop(base), next(troubled, None))
 
-    def position_of(self, tags: Sequence[str], iterations: tuple[int, ...]) -> int | None:
+    def position_of(self, site: Site, iterations: tuple[int, ...]) -> int | None:
         """Find the run of a line to which an operation belongs, forwards or backwards."""
+        tag, path = tags_of(site)[-1], path_of(site)
         for position, entry in enumerate(self.entries):
-            own = [snapshot.line.tag for snapshot in entry.snapshots]
             # What is the same in each iteration may be computed once, before the loop.
             is_in_step = entry.iterations[: len(iterations)] == iterations
-            if tags and own[-1] == tags[-1] and set(own) <= set(tags) and is_in_step:
+            if entry.snapshots[-1].line.tag == tag and entry.path <= path and is_in_step:
                 return position
         return None

@@ -55,7 +55,10 @@ def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str
     stop = _recorded_stop(finding, link, call, base) if finding.call is call else None
     if stop is None:
         why = why_unmarked or "the replay has no line for it"
-        stop = _bare_stop(link, base, why if finding.call is call else "its call has returned")
+        known = [lines[tag] for tag in reversed(tags_of(link.op.site)) if tag in lines]
+        stop = _bare_stop(
+            link, known, base, why if finding.call is call else "its call has returned"
+        )
     description, hint = _description(finding, link), causes.hint(link, finding.links)
     stop = replace(
         _with_variables(_with_library_frames(stop, link), _operands(link)),
@@ -92,8 +95,10 @@ def of_no_finding(
 
 def _of_argument(finding: Finding, base: Stop) -> Report:
     element, call = finding.trail.argument, finding.call
-    if element is None:  # The call returns a constant of one of JAX's functions.
-        return of_no_finding(call.name, {}, {"result": None}, "NaN", "It is a constant.", base)
+    if element is None:
+        why = "No JAX operation made it: it is a constant, or comes from NumPy or Python."
+        stop = replace(base, reason=f"NaN in {call.output_name(finding.output)}", notices=(why,))
+        return Report(stop, _origin(stop, why, finding.index))
     name, array = call.argument_name(element.operand), call.arguments[element.operand]
     word = wording.word_for(np.asarray(array)[element.index])
     description = f"The {word} came in with the argument {name} of {call.name}"
@@ -143,7 +148,7 @@ def _recorded_stop(finding: Finding, link: Link, call: Replayable, base: Stop) -
         return None
     focus = Focus(tags[-1], link.iterations, device=link.machine.device or 0)
     recording = record(call.program, call.arguments, focus)
-    position = recording.position_of(tags, link.iterations)
+    position = recording.position_of(link.op.site, link.iterations)
     if position is None:
         return None
     stop = recording.timeline(base, position).moved_to(position)
@@ -155,15 +160,15 @@ def _recorded_stop(finding: Finding, link: Link, call: Replayable, base: Stop) -
     return replace(stop, lanes=replace(stop.lanes, matching=(lane,))).in_lane(lane)
 
 
-def _bare_stop(link: Link, base: Stop, why: str) -> Stop:
-    """With no recording, the equation's traceback still gives the frames."""
+def _bare_stop(link: Link, marked: Sequence[Frame], base: Stop, why: str) -> Stop:
+    """With no recording, the marks or else the equation's traceback still give the frames."""
     places = [place for place in link.op.site.places if not is_hidden(place.filename)]
     places = list(itertools.dropwhile(lambda place: place != link.op.site.line, places))
     outer = [Place(frame.filename, frame.lineno, frame.qualname) for frame in base.frames]
     inside = list(itertools.takewhile(lambda place: place not in outer, places))
     return replace(
         base,
-        frames=(*map(_bare_frame, inside), *base.frames),
+        frames=(*(marked or map(_bare_frame, inside)), *base.frames),
         top=0 if inside else base.top,
         device=device_of(link.machine) if link.machine.device is not None else base.device,
         notices=(f"The variables inside the call are not shown: {why}.",) if inside else (),

@@ -192,6 +192,7 @@ def _loss_before(program: Program, backward: int) -> int | None:
     The backward pass begins on the line on which the forward pass ended.
     """
     first = program.ops[backward]
+    residuals = {slot for op in program.ops if op.site.is_backward for slot in op.inputs}
     for position in reversed(range(backward)):
         op = program.ops[position]
         if not op.outputs or "(jvp)" not in op.site.scopes:
@@ -200,7 +201,8 @@ def _loss_before(program: Program, backward: int) -> int | None:
             first = op
             continue
         kind = program.types[op.outputs[0]]
-        if is_float(kind) and not kind.shape and op.site.line == first.site.line:
+        is_scalar = is_float(kind) and not kind.shape and op.outputs[0] not in residuals
+        if is_scalar and op.site.line == first.site.line:
             return position
     return None
 

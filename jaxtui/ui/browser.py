@@ -49,7 +49,9 @@ class Browser:
         return self.paused is not None and self.on_display != (self.paused, self._frame)
 
     def open(self, paused: messages.Paused) -> None:
-        self.paused, self._frame = paused, paused.frame
+        before, self.paused, self._frame = self.paused, paused, paused.frame
+        if before and paused.timeline != before.timeline:
+            self.point_at(paused)
         self.reload()
 
     def point_at(self, paused: messages.Paused) -> None:

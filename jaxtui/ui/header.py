@@ -9,7 +9,7 @@ from jaxtui.values.text import Line, joined
 def header_left(paused: messages.Paused | None) -> Line:
     parts: list[Line] = []
     if paused:
-        place = paused.frames[0]
+        place = paused.frames[paused.top]
         parts = [
             [
                 (f"{os.path.basename(place.filename)}:{place.lineno} ", "name"),

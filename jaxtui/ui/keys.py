@@ -1,5 +1,6 @@
 """The one table of keys. The bindings, the footer, help and the palette come from it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from textual.binding import Binding, BindingType
@@ -35,6 +36,16 @@ GROUPS = {
         Key("right_curly_bracket", "}", "Look at the stop after", "command('stop next')"),
         Key("b", "b", "Breakpoint at the source's cursor", "add_breakpoint", "breakpoint"),
         Key("q", "q", "End the program", "command('quit')", "quit"),
+    ),
+    "Steps": (
+        Key("n", "n", "Step to the next line", "command('next')", "next"),
+        Key("s", "s", "Step into a function", "command('step')", "step"),
+        Key("r", "r", "Step to where this function returns", "command('return')", "return"),
+        Key("U", "U", "Step to a later line, past any loop", "command('until')"),
+        Key("B", "B", "Undo a step, or go to the line before", "command('back')", "back"),
+        Key("O", "O", "Go to the line that made the variable", "origin", "origin"),
+        Key("N", "N", "Go to the first NaN or inf", "command('nonfinite')", "first NaN"),
+        Key("W", "W", "Why: from the NaN's birth to the output", "why", "why"),
     ),
     "Variables": (
         Key("slash", "/", "Filter by name", "filter", "filter"),
@@ -86,8 +97,8 @@ CHARACTER_KEYS = frozenset(key.keys for key in KEYS if len(key.label) == 1)
 
 # The footer of each pane, by label. Keys that are joined share the last one's word.
 _FOOTERS = {
-    "variables": "c p u d [] / h g m M e : S f z ctrl+p",
-    "source": "c p u d [] b : f z ctrl+p",
+    "variables": "c p W n s r B O N u d [] / h g m M e : S f z ctrl+p",
+    "source": "c p n s r B u d [] b : f z ctrl+p",
     "frames": "c p u d [] f : z ctrl+p",
     "model": "c p v h g m z :",
     "grid": "c ! < > yx ,. = m z h",
@@ -95,14 +106,15 @@ _FOOTERS = {
 }
 
 
-def hints(pane: str, has_lanes: bool) -> tuple[Hint, ...]:
+def hints(pane: str, absent: Collection[str]) -> tuple[Hint, ...]:
+    """`absent` are the keys that this stop has no use for."""
     if pane == "console":
         return CONSOLE_HINTS
     by_label = {key.label: key for key in KEYS}
     found = []
     for word in [*_FOOTERS.get(pane, "c p v h g m M z :").split(), "?", "q"]:
         keys = [by_label[word]] if word in by_label else [by_label[label] for label in word]
-        if has_lanes or word != "[]":
+        if word not in absent:
             found.append(Hint(keys[-1].keys, " ".join(key.label for key in keys), keys[-1].hint))
     return tuple(found)
 

@@ -25,6 +25,7 @@ from jaxtui.ui.panes.console import ConsolePane
 from jaxtui.ui.panes.output import OutputPane
 from jaxtui.ui.preferences import Preferences
 from jaxtui.ui.spot import Spot
+from jaxtui.ui.timeline import TimelineBar
 from jaxtui.values.summary import NO_LENS
 
 _ORDERS = ("", "size", "magnitude")
@@ -56,6 +57,7 @@ class DebuggerScreen(Screen[None]):
         self._typing_for = "variables"
         self._arrangement = Layout(self._panes)
         self._header = Bar("header")
+        self._timeline = TimelineBar()
         self._notices = Static(id="notices")
         self._footer = Footer()
         self._status = ""
@@ -69,7 +71,14 @@ class DebuggerScreen(Screen[None]):
         for pane in self._panes.values():
             pane.add_class("pane")
             pane.auto_links = False
-        yield from (self._header, self._notices, *self._rows, self._entry, self._footer)
+        yield from (
+            self._header,
+            self._timeline,
+            self._notices,
+            *self._rows,
+            self._entry,
+            self._footer,
+        )
 
     def on_mount(self) -> None:
         self._fit()
@@ -129,6 +138,14 @@ class DebuggerScreen(Screen[None]):
         if (row := self._viewer.row) and not row.is_more:
             self.app.copy_to_clipboard(row.expression)
             self.console.write([[("Copied ", "dim"), (row.expression, "name")]])
+
+    def action_origin(self) -> None:
+        if row := self.browser.variables.selected:
+            self.console.run_line(f"origin {row.path[0]}")
+
+    def action_why(self) -> None:
+        self.action_enter("why")
+        self._set_zoom("console")
 
     def action_histogram(self) -> None:
         if self._viewer.histogram.display:
@@ -242,7 +259,14 @@ class DebuggerScreen(Screen[None]):
 
     def _show_hints(self) -> None:
         paused = self.browser.paused
-        self._footer.show_hints(keys.hints(self._pane, bool(paused and paused.lanes)))
+        uses = {
+            "[]": paused and paused.lanes,
+            "n s r": paused and paused.can_step,
+            "B O N": paused and paused.timeline,
+            "W": paused and paused.has_why,
+        }
+        absent = [word for words, is_used in uses.items() if not is_used for word in words.split()]
+        self._footer.show_hints(keys.hints(self._pane, absent))
 
     def _show_place(self) -> None:
         self._show_hints()
@@ -262,6 +286,7 @@ class DebuggerScreen(Screen[None]):
             subtitle = Content.assemble(("".join(labels), "$role-notice"), frame.function)
             self.browser.variables.border_subtitle = subtitle
             self._show_notices(paused.notices)
+            self._timeline.show_timeline(paused.timeline)
         self._header.show(header_left(paused), header_right(paused, self._status))
 
     def _show_notices(self, notices: Sequence[str]) -> None:

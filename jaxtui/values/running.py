@@ -13,6 +13,13 @@ def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_generated(frame: FrameType) -> bool:
+    """Whether a library has written this function, as `dataclass` and `namedtuple` do."""
+    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+    is_method = code.co_name.startswith("__") and code.co_name != "__call__"
+    return code.co_filename.startswith("<") and (is_method or module.startswith("namedtuple_"))
+
+
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """Copy a frame's variables, and leave no trace.
 

@@ -142,6 +142,9 @@ class Moment:
     """Those among them that hold a NaN or an inf."""
     is_breakpoint: bool = False
     """The program stops here, so a step does not pass over it."""
+    batch: tuple[int, ...] = ()
+    lanes: tuple[int, ...] | None = None
+    """Those of the batch that take this branch, or are still in this loop, if not all are."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,13 @@
 """Commands that step: inside a recording at once, and else by letting the program go on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from jaxtui.engine.commands import earlier
 from jaxtui.engine.commands.arguments import nothing, whole_number
 from jaxtui.engine.pause import CommandError, Motion, Pause, Resume
 from jaxtui.values.stop import Moment, Timeline
+from jaxtui.values.summary import Index
 
 
 def next_line(pause: Pause, argument: str) -> Resume | None:
@@ -45,15 +46,14 @@ def move(pause: Pause, motion: Motion) -> Resume | None:
         return None
     callers = stop.frames[stop.top + 1 : pause.index + 1]
     motion = replace(motion, up=motion.up or sum(not frame.library for frame in callers))
-    if stop.lanes:
-        pause.memory.lanes[stop.lanes.shape] = stop.lane
+    pause.memory.choose_lane_of(stop)
     if timeline and motion.library and not _has_library_lines(timeline):
         if not pause.steps.records:
             raise CommandError("`s lib` needs a recording that was made at a breakpoint.")
         pause.motion = replace(motion, records_again=True)
         return Resume.STEP
-    if timeline and (position := _destination(timeline, motion)) is not None:
-        pause.step_to(position)
+    if timeline and (position := _destination(timeline, motion, pause.memory.lanes)) is not None:
+        pause.step_to(position, can_undo=motion.kind != "back")
         return None
     if timeline and motion.kind == "back":
         raise CommandError("This is the first line of the recording.")
@@ -108,12 +108,20 @@ def why(pause: Pause, argument: str) -> None:
     pause.say("\n".join(pause.stop.why))
 
 
-def _destination(timeline: Timeline, motion: Motion) -> int | None:
+def _destination(
+    timeline: Timeline, motion: Motion, chosen: Mapping[Index, int | None]
+) -> int | None:
     moments, position = timeline.moments, timeline.position
     here = moments[position]
     depth = here.depth - motion.up
+
+    def is_in_lane(at: int) -> bool:
+        lanes, lane = moments[at].lanes, chosen.get(moments[at].batch, 0)
+        return lanes is None or lane is None or lane in lanes
+
     if motion.kind == "back":
-        return _first(timeline, range(position - 1, -1, -1), lambda moment: moment.depth <= depth)
+        earlier_ones = filter(is_in_lane, range(position - 1, -1, -1))
+        return _first(timeline, earlier_ones, lambda moment: moment.depth <= depth)
     caller = _first(timeline, range(position, -1, -1), lambda moment: moment.depth <= depth)
     start = here if caller is None else moments[caller]
     line = motion.line or start.lineno + 1
@@ -128,7 +136,7 @@ def _destination(timeline: Timeline, motion: Motion) -> int | None:
         is_past = motion.kind == "until" and moment.lineno >= line
         return moment.is_return or moment.is_breakpoint or is_past
 
-    return _first(timeline, range(position + 1, len(moments)), has_arrived)
+    return _first(timeline, filter(is_in_lane, range(position + 1, len(moments))), has_arrived)
 
 
 def _has_library_lines(timeline: Timeline) -> bool:

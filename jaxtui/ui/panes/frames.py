@@ -80,7 +80,7 @@ class FramesPane(CursorView):
         ]
 
     def _is_folded(self, index: int) -> bool:
-        is_library = self._frames[index].library and index not in (0, self._current)
+        is_library = self._frames[index].library and index != self._current
         return is_library and not self._shows_libraries
 
 
