@@ -6,6 +6,7 @@ import re
 import resource
 import stat
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +107,22 @@ def test_a_bad_file_is_refused_in_one_line_before_jax_is_loaded(finished, progra
     done = programs.jaxtui("open", ".", typed=["p int(x.sum())", "c"], env={"JAXTUI_UI": "dump"})
     assert done.returncode == 0
     assert re.match(r"jaxtui: ./cut.jaxtui is cut.*\nStopped at .*\n-1\n", done.stdout, re.S)
+
+
+def test_the_manual_leads_from_a_nan_in_a_batch_job_to_its_line(programs):
+    page = (Path(__file__).parent.parent / "docs" / "dumps.md").read_text()
+    (programs.folder / "train.py").write_text(re.search(r"```py\n(.*?)```", page, re.S)[1])
+    done = programs.jaxtui("run", "--nans", "train.py", env={"JAXTUI_UI": "", "TERM": "xterm"})
+    header = done.stdout.splitlines()[0]
+    assert done.returncode == 0 and "train.py:6 in loss: NaN" in header and header in page
+    (programs.folder / "train.py").unlink()
+    typed = re.findall(r"^\(jaxtui\) (.*)", page, re.M)
+    answers = said_at(programs.dumps[0], *typed, "back", "tree")
+    assert (
+        len(typed) > 1
+        and [line for a in answers[:-2] for line in a.split("\n") if line not in page] == []
+    )
+    assert answers[-2] == "" and "weights" in answers[-1]
 
 
 @pytest.fixture

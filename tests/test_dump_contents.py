@@ -293,6 +293,33 @@ def test_a_recording_comes_back_at_every_position_with_each_value_stored_once(tm
     assert len(zipfile.ZipFile(path).namelist()) == 2 + 2 + 1000
 
 
+def test_a_real_recording_is_the_same_in_every_position_and_lane(tmp_path):
+    def cell(row, column, key):
+        total = row * 10 + column + jax.random.uniform(key)
+        return total
+
+    def line(row, key):
+        scale = row + 1
+        return jax.vmap(cell, (None, 0, None))(scale, jnp.arange(2.0), key)
+
+    def grid(rows, keys):
+        totals = jax.vmap(line)(rows, keys)
+        return totals
+
+    (stop,) = stops_of(jaxtui.record(grid), jnp.arange(2.0), jax.random.split(jax.random.key(0)))
+
+    def views(timeline):
+        for there in map(timeline.moved_to, range(len(timeline.moments))):
+            lanes = [*range(there.lanes.count), None] if there.lanes else []
+            for view in [there, *map(there.in_lane, lanes)]:
+                own = [frame for frame in view.frames if frame.function in ("cell", "line", "grid")]
+                yield view.header, [repr(dict(frame.variables)) for frame in own]
+
+    live = list(views(stop.timeline))
+    assert any("lane 3" in header for header, _ in live)
+    assert list(views(jaxtui.load(saved(stop, tmp_path)).timeline)) == live
+
+
 def test_the_dump_command_asks_before_it_overwrites_and_reports_a_failure(tmp_path):
     lines = ["dump", f"dump '{tmp_path}/a b'", f"dump {tmp_path}/a b.jaxtui", "n", "dump no/where"]
     unnamed, named, question, kept, failed = answers(lines, x=1)

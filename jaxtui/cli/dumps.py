@@ -57,7 +57,7 @@ def _show(options: argparse.Namespace) -> None:
         from jaxtui.prompt.report import report_of
 
         if options.json:
-            own = as_json(stop) | {"notices": stop.notices[1:], "saved": to_json(dump.label)}
+            own = as_json(stop) | {"notices": stop.notices[:-1], "saved": to_json(dump.label)}
             _print(json.dumps(own, indent=1, allow_nan=False))
         else:
             _print(report_of(shelf))

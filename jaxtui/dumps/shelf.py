@@ -75,7 +75,7 @@ class Shelf:
     def _read(self, position: int) -> Stop:
         stop = Dump(self.items[position].path).stop()
         hint = " `stop` lists the dumps." if self.items[1:] else ""
-        return replace(stop, notices=(self.origin(position) + hint, *stop.notices))
+        return replace(stop, notices=(*stop.notices, self.origin(position) + hint))
 
 
 def _in_folder(folder: str, warn: Callable[[str], None]) -> list[Item]:

@@ -147,7 +147,7 @@ class Table:
 
 
 def _along(axes: tuple[bool, ...], lane: Lane) -> Index:
-    if lane is None or not axes:
+    if lane is None or len(axes) != len(lane):
         return ()
     return tuple(index for index, is_mapped in zip(lane, axes, strict=True) if is_mapped)
 

@@ -4,23 +4,26 @@ from jaxtui.dumps.container import DumpError
 from jaxtui.dumps.shelf import Shelf
 from jaxtui.engine.breakpoints import Breakpoint
 from jaxtui.engine.memory import Memory
-from jaxtui.engine.pause import CommandError, Pause
+from jaxtui.engine.pause import CommandError, Pause, Steps
 from jaxtui.engine.triggers import Trigger
 from jaxtui.values.stop import Stop
+
+_NO_PROGRAM = Steps(why_not="This dump holds no recording to step through.")
 
 
 class DumpPause(Pause):
     def __init__(self, shelf: Shelf, position: int, memory: Memory) -> None:
         self.shelf, self.position = shelf, position
         stop = shelf.stop(position)
-        super().__init__(stop, _breakpoint_of(stop, memory), memory)
+        super().__init__(stop, _breakpoint_of(stop, memory), memory, steps=_NO_PROGRAM)
 
     @property
     def previous(self) -> Stop | None:
+        if self.stop.timeline:
+            return super().previous
         position = self.shelf.before(self.position)
         try:
-            is_comparable = position is not None and self.stop.timeline is None
-            return self.shelf.stop(position) if is_comparable else None
+            return None if position is None else self.shelf.stop(position)
         except DumpError:
             return None
 
@@ -44,6 +47,7 @@ class DumpPause(Pause):
         except DumpError as error:
             raise CommandError(f"{error} `stop N` goes past it.") from None
         self.position, self.breakpoint = number - 1, _breakpoint_of(self.live, self.memory)
+        self._stepped_from.clear()
         self.show(self.live)
         self.say(f"Dump {number} of {count}: {self.shelf.items[number - 1].path}", "dim")
 

@@ -31,9 +31,8 @@ def browse(shelf: Shelf) -> None:
                     raise
                 warn(str(error))
                 continue
-            was_shown, resume = True, Resume.STEP
-            while resume is Resume.STEP:  # A step past the end of a recording leads nowhere.
-                resume = front_ends.show_on(terminal, pause) if terminal else run_line_mode(pause)
+            was_shown = True
+            resume = front_ends.show_on(terminal, pause) if terminal else run_line_mode(pause)
             if resume is Resume.QUIT:
                 return
             position = pause.position + 1 + pause.breakpoint.skips

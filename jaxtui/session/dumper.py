@@ -71,7 +71,7 @@ class Dumper:
         except NoRoom:
             return [], f"{bound}, so this stop is not saved, nor are others that do not fit. {fix}"
         saved = [
-            f"jaxtui: saved this stop ({size(os.path.getsize(path))}), and the program goes on:",
+            f"jaxtui: saved this stop ({size(os.path.getsize(path))}). To debug it:",
             f"   jaxtui open {shlex.quote(path)}",
         ]
         warning = (

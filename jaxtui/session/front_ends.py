@@ -85,8 +85,10 @@ class FrontEnds:
             with turns.held() if os.isatty(0) else contextlib.nullcontext():
                 return run_line_mode(pause)
         terminal = None if is_dumb else Terminal.find()
-        if terminal is None or not _is_ours(terminal, may_wait_for_fg=mode == "tui"):
+        if terminal is None:
             return self._dump(pause)
+        if not _is_ours(terminal, may_wait_for_fg=mode == "tui"):
+            return self._dump(pause, "the program is not in the foreground of its terminal.")
         self._expect_a_person()
         # pytest moves descriptors 1 and 2 about between tests, so they must be back by then.
         return self.show_on(terminal, pause, lingers=host is None)

@@ -36,17 +36,19 @@ class Waiter:
         return self._attached is not None
 
     def show(self, pause: Pause) -> Resume:
-        log(announcement(pause.stop))
-        if not can_spawn():
-            raise NobodyCame("Python is exiting, and nothing can attach any more.")
+        # The log needs none of the stops and steps that somebody is watching.
+        announce = functools.cache(lambda: log(announcement(pause.live)))
         with contextlib.ExitStack() as stack:
             try:
+                if not can_spawn():
+                    raise OSError("Python is exiting")
                 listener = stack.enter_context(meeting.listening())
             except OSError as error:
+                announce()
                 raise NobodyCame(f"nothing can attach: {error}.") from None
             door = _Door(listener, lambda: pause.live.header, self._hang_up)
             stack.callback(door.close)
-            resume = self._serve(pause, door)
+            resume = self._serve(pause, door, announce)
         if pause.breakpoints.detached:
             self.close()
         return resume
@@ -56,9 +58,10 @@ class Waiter:
         if attached:
             attached[0].close()
 
-    def _serve(self, pause: Pause, door: "_Door") -> Resume:
+    def _serve(self, pause: Pause, door: "_Door", announce: Callable[[], None]) -> Resume:
         while True:
             if self._attached is None:
+                announce()
                 channel = Channel(self._wait(door))
                 self._attached = channel, Server(channel)
             try:

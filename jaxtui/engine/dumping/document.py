@@ -10,7 +10,7 @@ from typing import Any
 from jaxtui.dumps.fields import to_json
 from jaxtui.engine.dumping.lanes import Stacked
 from jaxtui.engine.dumping.store import Store
-from jaxtui.engine.dumping.table import Table, Where
+from jaxtui.engine.dumping.table import Route, Table, Where
 from jaxtui.jax_internals.arrays import is_array
 from jaxtui.values.source import Source
 from jaxtui.values.stop import Frame, Stop, is_definition
@@ -67,7 +67,7 @@ class Document:
         variables = {
             index: self._variables(
                 frames[index],
-                functools.partial(stacked.describe, index) if stacked else lambda *_: {},
+                functools.partial(stacked.describe, index) if stacked else None,
                 is_in_focus=index <= focus,
                 is_foreign=index > focus and _package(frames[index]) not in ("", home),
                 first=stop.culprit,
@@ -84,7 +84,7 @@ class Document:
     def _variables(
         self,
         frame: Frame,
-        lanes: Callable[[str, Any], dict[str, Any]],
+        lanes: Callable[[str, Route, Any], dict[str, Any]] | None,
         is_in_focus: bool,
         is_foreign: bool,
         first: str | None,
@@ -103,7 +103,7 @@ class Document:
                 references[name] = self._table.not_saved(value, "it is in a library's frame")
             else:
                 path = f"{frame.function}/{name}"
-                where = Where(path, is_in_focus, functools.partial(lanes, name))
+                where = Where(path, is_in_focus, lanes and functools.partial(lanes, name))
                 references[name] = self._table.variable(value, where)
         return references
 
@@ -125,7 +125,7 @@ class Document:
         if key not in self._globals_numbers:
             named = set() if frame.library else _words(frame.source, frame.span)
             references = {
-                name: self._table.variable(value, Where(f"globals/{name}", False, lambda _: {}))
+                name: self._table.variable(value, Where(f"globals/{name}", False))
                 for name, value in list(frame.globals.items())
                 if type(name) is str and not name.startswith("__") and not is_definition(value)
                 if name in named or type(value) in _NUMBERS or self._table.has(value)

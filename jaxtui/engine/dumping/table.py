@@ -6,7 +6,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxtui.engine.dumping.store import Store
 from jaxtui.engine.structure import Parts, safe_repr
 from jaxtui.engine.threads import run_aside
 from jaxtui.jax_internals import arrays
-from jaxtui.values.arrays import Sampled
+from jaxtui.values.arrays import HostCopy, Sampled
 from jaxtui.values.records import Opaque, is_record
 from jaxtui.values.stop import own_attributes
 from jaxtui.values.text import shorten
@@ -33,17 +33,22 @@ _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _BOOKKEEPING = re.compile(r"__|_[a-z]+__|_mapping$")
 
 
+Route = tuple[int, ...]
+"""The positions that lead from a variable to one of its parts."""
+
+
 @dataclass(frozen=True)
 class Where:
     path: str
     is_in_focus: bool
-    lanes: Callable[[Any], dict[str, Any]]
-    """What to add to an array's entry."""
-    depth: int = 0
+    lanes: Callable[[Route, Any], dict[str, Any]] | None = None
+    route: Route = ()
 
-    def at(self, key: object) -> "Where":
+    def at(self, key: object, position: int | None) -> "Where":
+        """With no position it is a setting, which is the same in all lanes."""
         step = key if type(key) is str or (type(key) is int and abs(key) < 1 << 63) else "_"
-        return Where(f"{self.path}.{step}"[:200], self.is_in_focus, self.lanes, self.depth + 1)
+        path, lanes = f"{self.path}.{step}"[:200], None if position is None else self.lanes
+        return Where(path, self.is_in_focus, lanes, (*self.route, position or 0))
 
 
 class _TooLarge(BaseException):
@@ -90,10 +95,13 @@ class Table:
         self._parts += 1
         if type(value) in _SCALARS:
             return self._scalar(value)
+        # One such object may be a whole batch in a caller, and the lanes of a vmap in its callee.
+        if type(value) is Sampled or (arrays.is_array(value) and arrays.is_key(value)):
+            return self._array(value, where, where.lanes(where.route, value) if where.lanes else {})
         if id(value) in self._open:
             return self.not_saved(value, "it refers to what holds it")
         known = self._by_identity.get(id(value))
-        if where.depth + (self._heights[known[1]] if known else 2) > MAX_NESTING:
+        if len(where.route) + (self._heights[known[1]] if known else 2) > MAX_NESTING:
             return self.not_saved(value, "it is nested too deeply")
         if known:
             return known[1]
@@ -108,19 +116,20 @@ class Table:
         if issubclass(kind, np.ma.MaskedArray):
             return self._add({"data": value.data, "mask": np.ma.getmaskarray(value)}, where)
         if arrays.is_array(value):
-            return self._array(value, where)
+            axes = value.lane_axes if kind is HostCopy else ()
+            return self._array(value, where, {"lanes": axes} if any(axes) else {})
         if kind is range:
             ends = value.start, value.stop, value.step
             return self._append({"kind": "range", "items": list(map(self._scalar, ends))})
         if kind in (set, frozenset) and self._has_room_for(len(value)):
             return self._append({"kind": kind.__name__, "keys": list(map(self._key, list(value)))})
-        parts = _parts(value)
+        parts = members_of(value)
         if kind in (set, frozenset) or (parts and not self._has_room_for(len(parts.values))):
             return self.not_saved(value, "it has too many items")
         if parts is None:
             return self._described(value)
         pairs = list(zip(parts.keys, parts.values, strict=False))
-        items = [self._add(item, where.at(key)) for key, item in pairs]
+        items = [self._add(item, where.at(key, i)) for i, (key, item) in enumerate(pairs)]
         if kind in (list, tuple):
             return self._append({"kind": kind.__name__, "items": items})
         keys = [self._key(key) for key, _ in pairs]
@@ -128,7 +137,9 @@ class Table:
         if kind is not dict:
             settings = _settings(value, parts).items()
             entry |= _layout(value, parts)
-            entry["settings"] = {name: self._add(one, where.at(name)) for name, one in settings}
+            entry["settings"] = {
+                name: self._add(one, where.at(name, None)) for name, one in settings
+            }
         return self._append(entry)
 
     def _has_room_for(self, items: int) -> bool:
@@ -138,11 +149,10 @@ class Table:
             raise _TooLarge
         return True
 
-    def _array(self, array: Any, where: Where) -> int:
-        lanes = where.lanes(array)
+    def _array(self, array: Any, where: Where, lanes: dict[str, Any]) -> int:
         entry = self._store.entry(array, where.path, where.is_in_focus) | lanes
         if type(array) is Sampled and array.slice is not None:
-            entry["items"] = [self._array(array.slice, replace(where, lanes=lambda _: lanes))]
+            entry["items"] = [self._array(array.slice, where, lanes)]
         return self._shared(entry)
 
     def _scalar(self, value: Any) -> int:
@@ -203,7 +213,7 @@ class Table:
         return len(self.entries) - 1
 
 
-def _parts(value: Any) -> Parts | None:
+def members_of(value: Any) -> Parts | None:
     if "nnx.Variable" in libraries.traits(value):
         contents = libraries.contents(value)
         if contents is not value:
