@@ -104,8 +104,9 @@ def test_a_cells_variables_leave_out_ipythons(kernel):
             " num_frames=1)).block_until_ready()",
             "q",
         ),
+        ("(worker := threading.Thread(target=step, args=[1])).start(); worker.join()", "q"),
     ],
-    ids=["eager", "the stop button", "an endless loop", "JAX's own capture"],
+    ids=["eager", "the stop button", "an endless loop", "JAX's own capture", "a thread"],
 )
 def test_q_ends_the_cell_and_the_kernel_can_stop_again(kernel, code, answer):
     code = (
@@ -116,6 +117,13 @@ def test_q_ends_the_cell_and_the_kernel_can_stop_again(kernel, code, answer):
     assert "Traceback" not in cell.output
     after = kernel.run("print(done, step(1).item()); jax.effects_barrier()", "c")
     assert after.status == "ok" and after.output.endswith("['cleanup'] 111\n")
+
+
+def test_after_q_errors_of_xla_keep_their_message(kernel):
+    code = "jax.jit(lambda: jax.debug.callback(lambda: 1 / 0))(); jax.effects_barrier()"
+    kernel.run("(worker := threading.Thread(target=step, args=[1])).start(); worker.join()", "q")
+    cell = kernel.run(f"try: {code}\nexcept RuntimeError as error: print('said', error)")
+    assert "division by zero" in cell.output.partition("said")[2]
 
 
 def test_with_nobody_to_ask_it_dumps(kernel):

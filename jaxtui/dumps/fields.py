@@ -11,7 +11,6 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from jaxtui.values.text import printable
@@ -59,6 +58,8 @@ def dtype_to_json(dtype: Any) -> Any:
 
 
 def dtype_from_json(data: Any) -> np.dtype[Any]:
+    import ml_dtypes  # It loads slowly, and a file that is refused need not wait for it.
+
     named = getattr(ml_dtypes, data, None) if type(data) is str else None
     if isinstance(named, type) and issubclass(named, np.generic):
         return np.dtype(named)

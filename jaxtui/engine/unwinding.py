@@ -1,8 +1,11 @@
 """Ends a notebook's cell or a run of tests from a stop, and leaves the process fit for use."""
 
+import contextlib
+import functools
 import logging
 import threading
 from types import FrameType
+from typing import Any
 
 import jax
 
@@ -28,22 +31,41 @@ class Unwinding:
         self._may_abort = origin.compiled and devices == 1
         for name in _LOGGERS:
             logging.getLogger(name).addFilter(_is_not_ours)
-        if may_interrupt and not on_main_thread():
-            # With Python code in the making of XLA's error, ours is raised there, in its place.
-            shutdown.intercept_runtime_errors(lambda message: None)
-            raise_in(threading.main_thread(), error)
+        if not on_main_thread():
+            _run_python_in_runtime_errors()
+            if may_interrupt:
+                raise_in(threading.main_thread(), error)
 
     def leave(self, origin: Origin) -> None:
         if self._stopped_thread != threading.get_ident():
             return  # The cleanup may need this work.
         self._stopped_thread = None
-        error = self._error if on_main_thread() else SystemExit
         if not origin.compiled:
-            raise error
-        if launcher := _launcher(origin):
-            raise_on_return_to(launcher, error)
+            raise self._error if on_main_thread() else SystemExit
+        # In Python 3.11 a traced thread spins for as long as another has an exception pending.
+        if on_main_thread() and (launcher := _launcher(origin)):
+            raise_on_return_to(launcher, self._error)
         if self._may_abort:
             raise RuntimeError(_ABORTED)
+
+
+@functools.cache
+def _run_python_in_runtime_errors() -> None:
+    """An exception from another thread waits for the next line of Python.
+
+    If that is in the making of XLA's error, it takes the error's place. Else it would come later,
+    and cut a `finally` short.
+    """
+    error_type: Any = jax.errors.JaxRuntimeError
+    original = error_type.__init__
+
+    def initialize(error: BaseException, *arguments: object) -> None:
+        if not on_main_thread() and _ABORTED in str(arguments):
+            raise SystemExit  # A thread of the program's ends without a traceback.
+        original(error, *arguments)
+
+    with contextlib.suppress(TypeError):  # A later jaxlib may seal the class.
+        error_type.__init__ = initialize
 
 
 def _launcher(origin: Origin) -> FrameType | None:
