@@ -2,11 +2,10 @@
 
 import platform
 import sys
+from importlib import import_module
 from importlib.metadata import version
 
-from benchmarks import app, arrays, capture, startup
-
-GROUPS = {"startup": startup, "app": app, "arrays": arrays, "capture": capture}
+GROUPS = ("capture", "steps", "replay", "app", "arrays", "dumps", "startup")
 
 print(
     f"Python {platform.python_version()}, jax {version('jax')}, Textual {version('textual')},"
@@ -14,5 +13,5 @@ print(
 )
 print("| Work | Median | Baseline | Median | Ratio |\n|---|---|---|---|---|")
 for name in sys.argv[1:] or GROUPS:
-    for row in GROUPS[name].measure():
+    for row in import_module(f"benchmarks.{name}").measure():
         print(row, flush=True)

@@ -1,17 +1,16 @@
 """Exact statistics and histograms of a large array."""
 
-import time
 import tracemalloc
 
 import numpy as np
 
-from benchmarks.table import row
+from benchmarks.table import row, seconds
 from jaxtui.values.stats import summarize
 
 
 def measure():
     array = np.random.default_rng(0).standard_normal(100_000_000, np.float32)
-    runs = [(_seconds(summarize, array), _seconds(_plain, array)) for _ in range(3)]
+    runs = [(seconds(lambda: summarize(array)), seconds(lambda: _plain(array))) for _ in range(3)]
     tracemalloc.start()
     summarize(array)
     extra = tracemalloc.get_traced_memory()[1] / 2**20
@@ -23,9 +22,3 @@ def measure():
 def _plain(x):
     counts = np.isnan(x).sum(), np.isinf(x).sum(), (x == 0).sum()
     return counts, x.min(), x.max(), x.mean(), x.std(), np.histogram(x, 256)
-
-
-def _seconds(work, array):
-    began = time.perf_counter()
-    work(array)
-    return time.perf_counter() - began

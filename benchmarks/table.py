@@ -1,13 +1,19 @@
+import time
 from statistics import median
 
+import jax
 
-def row(work, seconds, baseline, baseline_seconds):
-    ours, theirs = median(seconds), median(baseline_seconds)
-    cells = [
-        work,
-        f"{ours * 1e3:.1f} ms",
-        baseline,
-        f"{theirs * 1e3:.1f} ms",
-        f"{ours / theirs:.3g}",
-    ]
-    return f"| {' | '.join(cells)} |"
+
+def seconds(work):
+    began = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - began
+
+
+def row(work, times, baseline, baseline_times):
+    ours, theirs = median(times), median(baseline_times)
+    return f"| {work} | {_time(ours)} | {baseline} | {_time(theirs)} | {ours / theirs:.3g} |"
+
+
+def _time(duration):
+    return f"{duration * 1e3:.3g} ms" if duration < 0.9995 else f"{duration:.3g} s"

@@ -73,7 +73,7 @@ def test_nnx_modules_as_they_are(wrap):
     assert int(optimizer.step[...]) == 0
 
     (stop,) = stops_of(jaxtui.stop_on_nan(step), model, optimizer, 0 * GOOD)
-    assert stop.context == ("call 0 of train_step", "first.norm")
+    assert stop.context == ("call 0 of train_step", "module first.norm")
     assert stop.top and all(frame.library for frame in stop.frames[: stop.top])
     assert stop.locals["hidden"].tolist() == [0, 0]
     assert np.isfinite(stop.locals["self"].linear.kernel[...]).all()
@@ -101,7 +101,7 @@ def test_eager_code_may_branch_on_values():
         return logs(x - 0.5)
 
     origin = jaxtui.find_nan(halve, jnp.asarray(BAD))
-    assert origin.description == "log(-1) → NaN (float32) at [1]"
+    assert origin.description == "log(-1) → NaN (float32) at [1]."
 
 
 def test_an_argument_is_named_with_its_index():

@@ -215,5 +215,5 @@ def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def _jaxprs_in(params: dict[str, Any]) -> Iterator[Any]:
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+            if type(item).__name__ in ("Jaxpr", "ClosedJaxpr"):
                 yield item

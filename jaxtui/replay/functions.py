@@ -3,20 +3,18 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxtui.capture.callers import stop_in_callers
 from jaxtui.capture.stepping import show_finished
-from jaxtui.engine.node import Node
-from jaxtui.engine.structure import MAX_DEPTH, ArrayMapper
+from jaxtui.engine.structure import ArrayMapper
 from jaxtui.engine.threads import is_helper
 from jaxtui.engine.triggers import STEP
-from jaxtui.jax_internals import arrays, interception, tracing
+from jaxtui.jax_internals import interception, tracing
 from jaxtui.jax_internals.cache_keys import traced_apart
 from jaxtui.jax_internals.eager_trace import Recorder, is_recorded
 from jaxtui.jax_internals.probe import bind_probe
@@ -28,6 +26,7 @@ from jaxtui.replay.checks import bad_elements
 from jaxtui.replay.hunter import CLEAN, Bad, Habits, Hunter, quiet_numerics, why_not_replayed
 from jaxtui.replay.marking import MarkingFailed, marking
 from jaxtui.replay.marks import Guarded
+from jaxtui.replay.paths import arrays_by_path
 from jaxtui.replay.report import Report
 from jaxtui.session import current_session, faults_reported
 from jaxtui.values.origin import NanOrigin
@@ -123,7 +122,7 @@ class _Run:
 def _run(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Run:
     """Call the function once, for real."""
     named = _named_arguments(function, args, kwargs)
-    inputs = dict(_arrays_by_path(named))
+    inputs = dict(arrays_by_path(named))
     trace = Recorder(list(inputs.values()))
     progress.stage("running it")
     try:
@@ -131,8 +130,8 @@ def _run(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             result = function(*args, **kwargs)
     except MarkingFailed as error:
         warn(f"not all lines of {_name(function)} could be recorded ({error.__cause__}).")
-    changed = {p: x for p, x in _arrays_by_path(named) if inputs.get(p) is not x}
-    outputs = dict(_arrays_by_path({"result": result})) | changed
+    changed = {p: x for p, x in arrays_by_path(named) if inputs.get(p) is not x}
+    outputs = dict(arrays_by_path({"result": result})) | changed
     return _Run(_name(function), result, inputs, outputs, trace)
 
 
@@ -184,22 +183,6 @@ def _named_arguments(
     with contextlib.suppress(TypeError, ValueError):
         return inspect.signature(function).bind(*args, **kwargs).arguments
     return {"args": args, **kwargs}
-
-
-def _arrays_by_path(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    pending = [Node(name, name, value) for name, value in reversed(list(named.items()))]
-    seen: dict[int, Any] = {}
-    while pending:
-        node = pending.pop()
-        if id(node.value) in seen or len(node.path) > MAX_DEPTH:
-            continue
-        seen[id(node.value)] = node.value
-        if isinstance(node.value, float):
-            yield "".join(node.path), np.float32(node.value)
-        elif node.is_array and arrays.is_usable(node.value):
-            yield "".join(node.path), node.value
-        elif node.may_hold_arrays:
-            pending += map(node.child, reversed(range(node.child_count)))
 
 
 def _name(function: Function) -> str:

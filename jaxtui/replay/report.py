@@ -16,6 +16,7 @@ from jaxtui.replay import causes, wording
 from jaxtui.replay.blame import Finding, Replayable
 from jaxtui.replay.marks import Line, module_of, tags_of
 from jaxtui.replay.nan_lane import lane_of
+from jaxtui.replay.paths import arrays_by_path
 from jaxtui.replay.recorder import Focus, device_of, record
 from jaxtui.replay.search import Link
 from jaxtui.values.arrays import HostCopy
@@ -60,17 +61,20 @@ def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str
             link, known, base, why if finding.call is call else "its call has returned"
         )
     description, hint = _description(finding, link), causes.hint(link, finding.links)
+    module = module_of(link.op.site)
+    context = (*base.context, *([f"module {module}"] if module else []))
+    told = f"{description} This is {', '.join(context)}." if context else description
     stop = replace(
         _with_variables(_with_library_frames(stop, link), _operands(link)),
         reason=_reason(finding, link),
         culprit=RESULT if link.result is not None else None,
         backward=finding.is_backward,
         iterations=link.iterations,
-        context=(*base.context, *filter(None, [module_of(link.op.site)])),
-        notices=tuple(filter(None, [description, hint, *stop.notices])),
+        context=context,
+        notices=tuple(filter(None, [told, hint, *stop.notices])),
     )
     origin = _origin(stop, description, operation=link.op.name, index=link.index, hint=hint)
-    return Report(stop, replace(origin, module=module_of(link.op.site)))
+    return Report(stop, replace(origin, module=module))
 
 
 def of_no_finding(
@@ -103,6 +107,9 @@ def _of_argument(finding: Finding, base: Stop) -> Report:
     word = wording.word_for(np.asarray(array)[element.index])
     description = f"The {word} came in with the argument {name} of {call.name}"
     description += f"{wording.at(element.index)}."
+    paths = (path for path, one in arrays_by_path(base.place.variables) if one is array)
+    if base.place.qualname != "<module>" and (path := next(paths, name)) != name:
+        description += f" Here that is {path}."  # A library's wrapper may have renamed it.
     stop = replace(
         _with_variables(base, {"bad_argument": array}),
         reason=f"{word} in argument {name}",
@@ -130,7 +137,9 @@ def _reason(finding: Finding, link: Link) -> str:
 
 
 def _description(finding: Finding, link: Link) -> str:
-    parts = [wording.operation(link)]
+    # A gradient is made of other operations than its line shows, such as 0.5 / sqrt(x).
+    is_slope = finding.is_backward and (link.op.site.is_backward or link.op.name == "div")
+    parts = [("In the gradient, " if is_slope else "") + wording.operation(link)]
     first_nan = next((one for one in finding.links if one.is_nan), link)
     if first_nan is not link:
         parts.append(f"later {wording.operation(first_nan)}")
@@ -140,7 +149,7 @@ def _description(finding: Finding, link: Link) -> str:
     if finding.trail.end == "whole":
         reason = "rounds differently one step at a time" if link.op.bodies else "cannot be entered"
         parts.append(f"{link.op.name} {reason}, so it is blamed as a whole")
-    return "; ".join(parts)
+    return "; ".join(parts) + "."
 
 
 def _recorded_stop(finding: Finding, link: Link, call: Replayable, base: Stop) -> Stop | None:

@@ -32,7 +32,7 @@ def trouble(summary: Summary | None) -> list[Span]:
 
 def value_range(spread: Spread, digits: int) -> str:
     if spread.low == spread.high:
-        return f"all {number(spread.low, digits + 2)}"
+        return f"all {number(spread.low or abs(spread.low), digits + 2)}"
     return f"{number(spread.low, digits)} … {number(spread.high, digits)}"
 
 
