@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import sys
 from dataclasses import replace
 
 import jaxtui
@@ -75,6 +76,14 @@ def test_processes_take_turns_at_one_terminal(programs):
     assert terminal.wait_for_status() == 0 and terminal.is_restored
     assert terminal.text.count("finished with 3002") == 2
     assert "hh" not in "".join(re.findall(r"\x1b\[\?1049([hl])", terminal.raw))
+
+
+def test_q_does_not_wait_for_the_peers(programs):
+    programs.write("atexit.register(print, 'cleaned up')", PROGRAM)
+    port = free_port()
+    programs.submit(port, 0)
+    done = programs.run(command=[sys.executable, "program.py", str(port), "1"], typed=["q"])
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "cleaned up")
 
 
 def test_a_second_run_makes_groups_of_its_own_and_is_the_one_that_opens(tmp_path):

@@ -39,7 +39,7 @@ def test_the_app_opens_and_q_ends_the_run_cleanly(programs):
     terminal.type("q")
     assert terminal.wait_for_status() == 2 and terminal.is_restored
     assert re.search("`q` in jaxtui ended the run.*= 1 passed in", terminal.text, re.S)
-    assert not re.search("Traceback|Error|captured as ever", terminal.text)
+    assert not re.search("[Tt]raceback|Error|captured as ever", terminal.text)
     assert (programs.folder / "torn down").read_text() == ".."
 
 

@@ -24,6 +24,7 @@ from jaxtui.engine.scope import workbench
 from jaxtui.engine.threads import can_spawn, is_exiting, raise_in, spawn
 from jaxtui.jax_internals import shutdown
 from jaxtui.jax_internals.callback import Origin, find_origin
+from jaxtui.jax_internals.processes import desert_peers
 from jaxtui.link.output import flush_streams, warn
 from jaxtui.values.running import stack_from
 
@@ -71,7 +72,8 @@ class Quitting:
         self._interrupted = False
         self._in_exit_handlers = is_exiting() and _main_stack()[-1:] != ["_shutdown"]
         # Work that XLA's threads still run would keep Python from shutting down, or crash it.
-        self._skip_teardown = origin.compiled and origin.caller is None
+        # So would the client of `jax.distributed`.
+        self._skip_teardown = desert_peers() or (origin.compiled and origin.caller is None)
         self._finishing = threading.Lock()
         shutdown.silence_callback_errors()
         shutdown.intercept_runtime_errors(_replace_abort)

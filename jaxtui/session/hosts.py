@@ -115,9 +115,9 @@ class Pytest(Host):
 
     def start_line(self) -> None:
         """A header must not follow the dots of the tests."""
-        if reporter := self._plugins.getplugin("terminalreporter"):
-            reporter.ensure_newline()
-            reporter.flush()
+        if self._plugins.getplugin("terminalreporter"):
+            writer = self.session.config.get_terminal_writer()
+            writer.write("\n" if writer.width_of_current_line else "", flush=True)
 
     def quit(self, origin: Origin) -> Unwinding:
         reason = "`q` in jaxtui ended the run"
@@ -127,6 +127,9 @@ class Pytest(Host):
 
             def __init__(self) -> None:
                 super().__init__(reason)
+
+            def add_note(self, note: str) -> None:
+                """JAX's note on the traceback is of no use where none is shown."""
 
         self.session.shouldstop = reason  # In case the test catches the exception.
         is_in_test = _main_frame("_pytest.runner", "from_call") is not None
