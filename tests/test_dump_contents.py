@@ -34,7 +34,9 @@ from tests.models import Block
 
 FIXTURE = Path(__file__).parent / "data" / "version_1.jaxtui"
 ML_DTYPES = [
-    t for t in vars(ml_dtypes).values() if isinstance(t, type) and issubclass(t, np.generic)
+    t
+    for t in dict.fromkeys(map(vars(ml_dtypes).get, ml_dtypes.__all__))
+    if isinstance(t, type) and issubclass(t, np.generic)
 ]
 DTYPES = [
     *"?bBhHiIqQefdFD",
