@@ -14,7 +14,12 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxtui
+from jaxtui.jax_internals.io_answers import Answers
+from jaxtui.jax_internals.programs import flatten
+from jaxtui.jax_internals.sites import Site
 from jaxtui.replay import tape
+from jaxtui.replay.evaluate import run
+from jaxtui.replay.machines import Machine
 from tests.helpers import stops_of
 
 X = np.array([1.0, 2.0, -3.0, 4.0], np.float32)
@@ -65,11 +70,11 @@ def in_scan(function):
 
 
 def in_while(function):
-    def run(xs):
+    def summed(xs):
         step = lambda state: (state[0] + 1, state[1] + function(xs[state[0]]))  # noqa: E731
         return lax.while_loop(lambda state: state[0] < len(xs), step, (0, 0.0))[1]
 
-    return run
+    return summed
 
 
 CONSTRUCTS = {
@@ -307,3 +312,18 @@ def test_one_planted_fault_in_a_random_program(data):
     exec(compile("".join(lines), filename, "exec"), names)
     origin = jaxtui.find_nan(jax.jit(names[f"f{len(blocks) - 1}"]), jnp.ones((3, 3)))
     assert origin.source.endswith("# born"), "".join(lines)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.where(x > 1, x / x.sum(), -jnp.abs(x)).reshape(2, 3).T[None].squeeze(0) ** 2,
+        lambda x: jnp.maximum(jnp.sqrt(x), x.astype(int) // 2) - jnp.isfinite(x).max(),
+        lambda x: 1 / (x * 1e-20 * 1e-20),
+    ],
+)
+def test_numpys_shortcuts_give_what_xla_gives(function):
+    x = np.array([0.0, -2.5, 3.0, 1e-40, np.inf, 7.0], np.float32)
+    program = flatten(jax.make_jaxpr(function)(x), Site.here(), Answers())
+    with jax.disable_jit():
+        np.testing.assert_array_equal(run(program, [x], Machine())[0], function(jnp.asarray(x)))

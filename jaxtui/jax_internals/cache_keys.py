@@ -13,7 +13,7 @@ from jax._src import config
 
 def retrace_from_now_on() -> None:
     if hasattr(jax, "make_user_context"):
-        generation = _context("generation")
+        generation = _contexts()[0]
         generation.set_global(generation.value + 1)
     else:
         jax.config.update("jax_pgle_profiling_runs", config.pgle_profiling_runs.value + 1)
@@ -23,7 +23,8 @@ def traced_apart(purpose: str, generation: int = 1) -> AbstractContextManager[An
     """In the block, this thread has traces of its own, which the next such block finds again."""
     block: AbstractContextManager[Any]
     if hasattr(jax, "make_user_context"):
-        block = _context(purpose)(generation)
+        apart = _contexts()[1]
+        block = apart(_number((apart.value, purpose, generation)))
     else:  # A setting that is in every key, and that only a GPU profiler reads.
         block = config.pgle_profiling_runs(
             config.pgle_profiling_runs.value + 1000 * _number((purpose, generation))
@@ -32,8 +33,15 @@ def traced_apart(purpose: str, generation: int = 1) -> AbstractContextManager[An
 
 
 @functools.cache
-def _context(purpose: str) -> Any:
-    return jax.make_user_context(0)
+def _contexts() -> tuple[Any, Any]:
+    """Making one changes every key, and so has all that was compiled compiled again."""
+    return jax.make_user_context(0), jax.make_user_context(0)
+
+
+def prepare() -> None:
+    """Call this before the program compiles, if a block of `traced_apart` may come later."""
+    if hasattr(jax, "make_user_context"):
+        _contexts()
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from jax._src import config, core, pjit
+from jax._src import core, pjit
 
 from jaxtui.jax_internals.io_answers import Answers
 from jaxtui.jax_internals.programs import (
@@ -52,6 +52,8 @@ class Launch:
     execute: Callable[[bool], Sequence[Any]]
     """Runs it. If asked to keep its arguments, it donates none."""
     answers: Answers
+    repeat: Callable[[], object] | None = None
+    """Makes the call again, if it is not on the stack."""
 
     @property
     def arguments(self) -> list[Any]:
@@ -87,12 +89,6 @@ def intercept(handler: Handler) -> None:
     pjit._pjit_call_impl_python = functools.partial(_launch, impl, handler)
 
 
-def route_pmap_through_jit() -> None:
-    """That is how `pmap` works from jax 0.8 on."""
-    if not getattr(getattr(config, "pmap_shmap_merge", None), "value", True):
-        jax.config.update("jax_pmap_shmap_merge", True)
-
-
 def on_compile_ahead(notify: Callable[[], None]) -> None:
     """What `lower(...).compile()` returns is launched past us."""
     compile_ahead = jax.stages.Lowered.compile
@@ -123,28 +119,45 @@ def is_forward_half() -> bool:
 
 def trace_again(launch: Launch) -> Launch:
     """Repeat the call that is being launched, as far as its trace. JAX must have forgotten that."""
-    call = _api_frame()
-    if call is None or launch.site.is_backward:
-        raise Unreplayable("it is a part of a call that is differentiated outside `jit`")
-    known = locals_of(call)
-    tracers = [x for x in jax.tree.leaves((known["args"], known["kwargs"])) if _is_tracer(x)]
-    trace = max((x._trace for x in tracers), key=_depth, default=core.eval_trace)
-    _this_thread.wanted = launch
+    again = trace_only(
+        launch.repeat or _call_on_stack(launch), launch.name if not launch.repeat else ""
+    )
+    again.answers, again.site = launch.answers, launch.site
+    return again
+
+
+def trace_only(call: Callable[[], object], name: str = "") -> Launch:
+    """Make a call, and end it when it is about to launch the user's code."""
+    _this_thread.wanted = name
     try:
-        with core.set_current_trace(trace):
-            known["fun"](*known["args"], **known["kwargs"])
+        call()
     except _Traced as traced:
-        again: Launch = traced.args[0]
-        again.answers, again.site = launch.answers, launch.site
-        return again
+        launch: Launch = traced.args[0]
+        return launch
     finally:
         _this_thread.wanted = None
     raise Unreplayable("it did not launch the same computation again")
 
 
+def _call_on_stack(launch: Launch) -> Callable[[], object]:
+    entry = _api_frame()
+    if entry is None or launch.site.is_backward:
+        raise Unreplayable("it is a part of a call that is differentiated outside `jit`")
+    known = locals_of(entry)
+    tracers = [x for x in jax.tree.leaves((known["args"], known["kwargs"])) if _is_tracer(x)]
+
+    def call() -> None:
+        with core.set_current_trace(
+            max((x._trace for x in tracers), key=_depth, default=core.eval_trace)
+        ):
+            known["fun"](*known["args"], **known["kwargs"])
+
+    return call
+
+
 def _launch(impl: Any, handler: Handler, *arguments: Any, **params: Any) -> Any:
     wanted = getattr(_this_thread, "wanted", None)
-    if getattr(_this_thread, "is_busy", False) and not wanted:
+    if getattr(_this_thread, "is_busy", False) and wanted is None:
         return impl(*arguments, **params)
     traits = _traits_of(params["jaxpr"])
     if not traits.is_users:
@@ -162,8 +175,8 @@ def _launch(impl: Any, handler: Handler, *arguments: Any, **params: Any) -> Any:
 
     site = Site.here()
     launch = Launch(params["jaxpr"], params["name"], arguments, traits, site, execute, answers)
-    if wanted:
-        if launch.name == wanted.name and core.trace_state_clean():
+    if wanted is not None:
+        if wanted in ("", launch.name) and core.trace_state_clean():
             raise _Traced(launch)
         return impl(*arguments, **params)  # It is evaluated while the function is traced.
     results = handler(launch)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,11 @@ from jaxtui.capture.stepping import is_stepping_in
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.engine.pause import Motion
 from jaxtui.engine.threads import is_helper
-from jaxtui.jax_internals import interception
+from jaxtui.jax_internals import cache_keys, interception, old_pmap
 from jaxtui.jax_internals.callback import find_origin
 from jaxtui.jax_internals.interception import Launch
 from jaxtui.link.output import warn
+from jaxtui.replay.checks import bad_elements
 from jaxtui.replay.hunter import Hunter
 from jaxtui.replay.marks import Guarded
 from jaxtui.replay.walk import Walk
@@ -37,8 +38,8 @@ def guard_everywhere(nans: bool, infs: bool) -> None:
     """From now on each stop in compiled code can step, and each call is checked if asked."""
     _everywhere[0] = Policy(Hunter(infs) if nans or infs else None, steps=True)
     start()
-    interception.route_pmap_through_jit()
     if nans or infs:
+        old_pmap.watch(_after_old_pmap)
         interception.on_compile_ahead(_warn_of_compiling_ahead)
 
 
@@ -55,6 +56,7 @@ def guarding(policy: Policy) -> Iterator[None]:
 
 @functools.cache
 def start() -> None:
+    cache_keys.prepare()
     interception.intercept(_on_launch)
 
 
@@ -77,6 +79,16 @@ def _on_launch(launch: Launch) -> Sequence[Any] | None:
             if hunter:
                 hunter.check(launch, results)
     return results
+
+
+def _after_old_pmap(name: str, results: Sequence[Any], launch: Callable[[], Launch]) -> None:
+    hunter = _everywhere[0].hunter
+    if hunter and not (is_helper() or current_session().is_off):
+        with interception.unwatched(), faults_reported():
+            if bad_elements(results):
+                hunter.check(launch(), results)
+            else:
+                hunter.count(name)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtui.jax_internals.programs import Op
 from jaxtui.replay import progress
+from jaxtui.replay.shortcuts import shortcut
 from jaxtui.values.arrays import Array
 from jaxtui.values.summary import Index
 
@@ -24,7 +25,8 @@ class Machine:
 
     def apply(self, op: Op, values: Sequence[Any]) -> Sequence[Any]:
         progress.tick()
-        return op.bind(values)
+        result = shortcut(op, values)
+        return op.bind(values) if result is None else [result]
 
     def compile(self, function: Function) -> Function:
         """Turn a function of one device's values into one of this machine's."""

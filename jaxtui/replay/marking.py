@@ -1,6 +1,7 @@
 """Traces code with a mark before each of its lines, by way of `sys.settrace`."""
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Iterator
@@ -46,6 +47,11 @@ def marking(is_repeated: bool = False, library_at: tuple[str, int] | None = None
         raise MarkingFailed from marker.fault
 
 
+@functools.cache
+def _is_foreign(filename: str) -> bool:
+    return is_library(filename) or is_hidden(filename) or is_jax_file(filename)
+
+
 class MarkingFailed(Exception):
     """The code ran to its end, but not all of it has marks."""
 
@@ -65,7 +71,9 @@ class _Marker:
         code = frame.f_code
         if self.open and id(frame.f_back) == self.open[-1].frame_id:
             self.open[-1].on_call()
-        if self.fault:
+        # This runs for each Python call of the trace, so most must leave here.
+        is_notable = code.co_name in ("__call__", "jaxpr_as_fun") or self._library_at
+        if self.fault or (not is_notable and _is_foreign(code.co_filename)):
             return None
         try:
             if is_hidden(code.co_filename):
@@ -99,7 +107,7 @@ class _Marker:
         code = frame.f_code
         if is_generated(frame):
             return False
-        if is_library(code.co_filename) or is_jax_file(code.co_filename):
+        if _is_foreign(code.co_filename):
             own = next((one for one in reversed(self.open) if not one.frame.library), None)
             is_asked = own and (own.frame.filename, own.lineno) == self._library_at
             if not (is_asked and any(map(arrays.is_tracer, locals_of(frame).values()))):

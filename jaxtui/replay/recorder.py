@@ -43,9 +43,11 @@ class Focus:
 
 
 def record(program: Program, arguments: Sequence[Any], focus: Focus) -> Recording:
-    progress.stage("recording its lines", min(cost(program), len(program.ops) + LOOP_BUDGET))
+    # At a NaN the user is waiting for an answer, and has not asked to step.
+    budget = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET
+    progress.stage("recording its lines", min(cost(program), len(program.ops) + budget))
     recorder = _Recorder(program, arguments, focus)
-    outputs = recorder.run(program, arguments, Machine(), (), LOOP_BUDGET)
+    outputs = recorder.run(program, arguments, Machine(), (), budget)
     return Recording(recorder.entries, recorder.firings, outputs)
 
 

@@ -1,0 +1,44 @@
+"""Before jax 0.8, `pmap` does not launch through `jit`. Its twin that does is traced instead."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, shard_map
+
+from jaxtui.jax_internals.interception import Launch, trace_only
+
+After = Callable[[str, Sequence[Any], Callable[[], Launch]], None]
+"""Gets a call's name, its results, and a way to its launch."""
+
+
+def watch(after: After) -> None:
+    if getattr(getattr(config, "pmap_shmap_merge", None), "value", True):
+        return
+    original = jax.pmap
+
+    @functools.wraps(original)
+    def pmap(fun: Any, axis_name: Any = None, *, donate_argnums: Any = (), **options: Any) -> Any:
+        mapped: Any = original(fun, axis_name, **options)
+        name = getattr(fun, "__name__", "pmap")
+
+        @functools.wraps(fun, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            def repeat() -> Any:
+                return shard_map.pmap(fun, axis_name or "pmap", **options)(*args, **kwargs)
+
+            def launch() -> Launch:
+                twin = trace_only(repeat)
+                twin.name, twin.repeat = name, repeat
+                return twin
+
+            results = mapped(*args, **kwargs)
+            if core.trace_state_clean():
+                after(name, jax.tree.leaves(results), launch)
+            return results
+
+        call.lower = mapped.lower  # type: ignore[attr-defined]
+        return call
+
+    jax.pmap = pmap

@@ -1,0 +1,80 @@
+"""Does the simplest operations on small arrays in NumPy: XLA takes 20 to 70 ms to compile each.
+
+IEEE 754 fixes their results, but for the order of a sum and for subnormal numbers, which XLA may
+flush to zero. An operation that meets one of those is left to XLA.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.jax_internals.programs import Op
+from jaxtui.values.arrays import Array
+
+_MOVES = ("broadcast_in_dim", "reshape", "select_n", "squeeze", "transpose")
+_MAX_SIZE = 1 << 18
+_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "bool")))
+_TINY = {4: np.finfo(np.float32).tiny, 8: np.finfo(np.float64).tiny}
+_UFUNCS: dict[str, Any] = {
+    "add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide,
+    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "square": np.square, "max": np.maximum,
+    "min": np.minimum, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
+    "gt": np.greater, "ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or,
+    "not": np.invert, "is_finite": np.isfinite,
+}  # fmt: skip
+
+
+def _broadcast(x: Array, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    lengths = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    return np.broadcast_to(x.reshape([lengths.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _convert(x: Array, new_dtype: Any, **_: Any) -> Any:
+    return x.astype(new_dtype) if new_dtype.kind == "f" or x.dtype.kind != "f" else None
+
+
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "convert_element_type": _convert,
+    "integer_pow": lambda x, y: {1: x, 2: x * x}.get(y),
+    "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
+    "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes), x.dtype),
+    "reshape": lambda x, new_sizes, dimensions, **_: None if dimensions else x.reshape(new_sizes),
+    "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
+    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+}
+
+
+def shortcut(op: Op, values: Sequence[Any]) -> Array | None:
+    if op.name not in _UFUNCS and op.name not in _OTHERS:
+        return None
+    kind = op.equation.outvars[0].aval
+    if not all(map(_is_simple, (*values, kind))) or not kind.sharding.mesh.empty:
+        return None
+    if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in values):
+        return None
+    operands = [np.asarray(value) for value in values]
+    with np.errstate(all="ignore"):
+        is_ufunc = op.name in _UFUNCS
+        result = (
+            _UFUNCS[op.name](*operands) if is_ufunc else _OTHERS[op.name](*operands, **op.params)
+        )
+    if result is None or (result.dtype, result.shape) != (kind.dtype, kind.shape):
+        return None
+    if op.name not in _MOVES and any(map(_has_subnormals, (*operands, result))):
+        return None
+    return np.asarray(result, order="C")
+
+
+def _is_simple(array: Any) -> bool:
+    return array.dtype in _DTYPES and 0 < array.size <= _MAX_SIZE
+
+
+def _has_subnormals(array: Array) -> bool:
+    if array.dtype.kind != "f":
+        return False
+    magnitudes, tiny = np.abs(array), _TINY[array.itemsize]
+    return bool(np.any((magnitudes < tiny) & (magnitudes > 0)))
