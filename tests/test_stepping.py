@@ -70,7 +70,7 @@ def lines_of_plain_run(function, *arguments):
         return trace
 
     with jax.disable_jit(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "checkpoint", lambda function: function)  # It traces even so.
+        patch.setattr(jax, "checkpoint", jax.jit)  # It traces even so.
         sys.settrace(trace)
         try:
             function(*arguments)

@@ -73,6 +73,9 @@ class Console:
         if not rest[0].isspace():
             is_call = rest[0] == "(" and match[1] not in self.pause.scope.names
             return (command, argument) if is_call and command.takes_expression else None
+        is_path = command.arguments == "[FILE]" and match[1] not in self.pause.scope.names
+        if is_path and argument[0] != "=":  # `dump /tmp/x` would read as a division.
+            return command, argument
         if command.takes_expression and _parses(argument, "eval"):
             return command, argument
         return None if _parses(line, "exec") or argument[0] == "=" else (command, argument)
