@@ -4,14 +4,16 @@ It needs the DejaVu Sans Mono font (Debian: fonts-dejavu-core).
 """
 
 import asyncio
-import dataclasses
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 from rich.cells import cell_len
 
 from jaxtui import testing
+from jaxtui.replay.guard import Policy, guarding
+from jaxtui.replay.hunter import Hunter
 
 DOCS = Path(__file__).resolve().parent
 CELL_WIDTH, CELL_HEIGHT, FONT_SIZE, MARGIN = 15, 29, 25, 14
@@ -50,13 +52,17 @@ def picture(app):
     return image
 
 
-def first_stop(demo):
+def first_stop(demo, nans=False):
     path = str(DOCS.parent / "demos" / demo)
-    with testing.collect_stops() as stops:
-        runpy.run_path(path, run_name="__main__")
-    frames = stops[0].frames
-    outermost = max(i for i, frame in enumerate(frames) if frame.filename == path)
-    return dataclasses.replace(stops[0], frames=frames[: outermost + 1])  # Without this script.
+
+    def run():
+        with guarding(Policy(Hunter(infs=False) if nans else None)):
+            runpy.run_path(path, run_name="__main__")
+
+    # On a thread of its own, so that this script is not on its stack.
+    with testing.collect_stops() as stops, ThreadPoolExecutor() as pool:
+        pool.submit(run).result()
+    return stops[0]
 
 
 async def draw(name, stop, *key_groups, size=(128, 40)):
@@ -64,7 +70,7 @@ async def draw(name, stop, *key_groups, size=(128, 40)):
         for keys in key_groups:
             await pilot.press(*keys)
             await testing.settle(pilot)
-        picture(pilot.app).quantize(128).save(DOCS / f"{name}.png", optimize=True)
+        picture(pilot.app).quantize(256).save(DOCS / f"{name}.png", optimize=True)
 
 
 async def main():
@@ -75,6 +81,8 @@ async def main():
         ["end", "p", *"jnp.where(~mask.any(axis=-1))", "enter", "escape"],
     )
     await draw("model", first_stop("dead_relu.py"), ["M"], ["z"], size=(128, 22))
+    await draw("nan", first_stop("nan_hunt.py", nans=True), ["m"], size=(148, 44))
+    await draw("step", first_stop("step_attention.py"), *"snnnnsnnnm", size=(128, 38))
 
 
 if __name__ == "__main__":

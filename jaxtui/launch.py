@@ -6,6 +6,7 @@ import pkgutil
 import runpy
 import sys
 from importlib.machinery import SourceFileLoader
+from traceback import walk_tb
 from types import ModuleType, TracebackType
 
 from jaxtui.capture import lines
@@ -57,7 +58,7 @@ def report_errors(post_mortem: bool) -> None:
             if traceback and traceback.tb_frame.f_code is lines.compile_file.__code__:
                 traceback = None  # A syntax error in the script.
         try:
-            if post_mortem and traceback and isinstance(error, Exception):
+            if post_mortem and isinstance(error, Exception) and _has_run(traceback):
                 from jaxtui.capture.post_mortem import show_uncaught
 
                 show_uncaught(error.with_traceback(traceback))
@@ -65,3 +66,8 @@ def report_errors(post_mortem: bool) -> None:
             show(kind, error.with_traceback(traceback), traceback)
 
     sys.excepthook = show_the_programs_part
+
+
+def _has_run(traceback: TracebackType | None) -> bool:
+    """False if Python could not even load the program."""
+    return any(not f.f_code.co_filename.startswith("<frozen ") for f, _ in walk_tb(traceback))

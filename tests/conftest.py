@@ -14,6 +14,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# These lean on JAX's internals, and CI runs them on its oldest and newest versions too.
+FACING_JAX = (
+    "budget", "dropin_capture", "lanes", "layers", "nan_guard", "nan_origins", "own_capture",
+    "post_mortem", "quitting", "stepping", "token", "watch",
+)  # fmt: skip
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "facing_jax: depends on the version of JAX")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in FACING_JAX:
+            item.add_marker("facing_jax")
+
+
 @pytest.fixture(autouse=True)
 def _no_settings_of_the_developer(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("JAXTUI_")]:

@@ -198,8 +198,9 @@ async def test_zoom(stop):
 
 
 async def test_help_has_every_key_and_command(stop):
-    async with testing.pilot(stop, size=(120, 130)) as pilot:
-        screen = await click(pilot, "? help") + await press(pilot, "end")
+    async with testing.pilot(stop, size=(120, 70)) as pilot:
+        screen = await click(pilot, "? help") + await press(pilot, "pagedown")
+        screen += await press(pilot, "end")
         assert all(entry.summary in screen for entry in (*KEYS, *COMMANDS))
         assert "Any other line" not in await press(pilot, "q")
         assert pilot.app.is_running

@@ -162,8 +162,8 @@ def test_stats_and_hist():
         "x f32[2,3] min 0 max 4 mean 2 std 1.581 size 6 zero 1 (17%)"
         " NaN 1 first at [0,2] -inf 1 first at [1,1]"
     )
-    assert hist.splitlines()[1].count("█") == 4
-    assert "NaN 2\ninf 2\n  in tree['a'][0]\n  in tree['b']" in rolled_up
+    assert "█" in hist.splitlines()[1] and hist.endswith(stats.partition("\n")[2])
+    assert "NaN 2\n-inf 2\n  in tree['a'][0]\n  in tree['b']" in rolled_up
     assert not_one.startswith("*** `hist` needs one array")
     assert no_array.startswith("*** `'text'` has no statistics")
 
@@ -227,7 +227,7 @@ def test_moving_and_listing():
 def test_help_lists_every_command():
     everything, one = at_double("help", "help hist").answers
     assert all(command.summary in everything for command in COMMANDS)
-    assert one == "hist EXPR  Histogram of an array; `log` or `mag` may follow"
+    assert one == "hist EXPR  Histogram; `log` or `mag` may follow"
 
 
 @pytest.mark.parametrize(

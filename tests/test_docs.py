@@ -2,18 +2,21 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
+import jaxtui
 from jaxtui import testing
 from jaxtui.engine.commands import BY_NAME
 from jaxtui.ui.keys import KEYS
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 ]
 
@@ -37,6 +40,7 @@ def test_every_command_and_key_is_in_the_manual():
         ("train_nnx", "in __call__: nan in probs (hit 1"),
         ("conditional_stop", "in descend: diverging (hit 3"),
         ("vmap_lanes", "in normalize: nan in scaled (hit 1, lane 7"),
+        ("step_attention", "in forward"),
         ("gradient_watch", "squared: nonfinite in grad (backward pass, hit 1"),
     ],
 )
@@ -44,3 +48,29 @@ def test_each_demo_stops_once(demo, cause):
     with testing.collect_stops() as stops:
         runpy.run_path(str(ROOT / "demos" / f"{demo}.py"), run_name="__main__")
     assert [cause in stop.header for stop in stops] == [True]
+
+
+def test_the_nan_hunt_finds_its_norm(programs):
+    demo = str(ROOT / "demos" / "nan_hunt.py")
+    done = programs.run(
+        command=[sys.executable, "-m", "jaxtui", "run", "--nans", demo], typed=["c"]
+    )
+    assert done.returncode == 0 and done.stdout.count("Stopped at") == 1
+    assert "(backward pass, hit 1, lane 7)\n-> 22          spread = jnp.linalg.norm" in done.stdout
+
+
+def test_every_public_name_and_variable_is_in_the_api_page():
+    page = (ROOT / "docs" / "api.md").read_text()
+    source = "".join(path.read_text() for path in ROOT.glob("jaxtui/**/*.py"))
+    names = {*jaxtui.__all__, *testing.__all__, *re.findall(r'"(JAXTUI_[A-Z_]+)"', source)}
+    assert [name for name in names if f"`{name}" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else ()
+        slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in slugs, f"{target}#{anchor}"

@@ -98,7 +98,7 @@ def test_eager_code_may_branch_on_values():
     def halve(x):
         while float(x.max()) > 0.5:
             x = x / 2
-        return logs(x - 0.5)
+        return float(logs(x - 0.5).sum())
 
     origin = jaxtui.find_nan(halve, jnp.asarray(BAD))
     assert origin.description == "log(-1) → NaN (float32) at [1]."
@@ -111,6 +111,7 @@ def test_an_argument_is_named_with_its_index():
     for function in (mean, jax.jit(mean)):
         origin = jaxtui.find_nan(function, 2.0, batch)
         assert (origin.argument, origin.index) == ("batch['images']", (2, 1))
+        assert jaxtui.find_nan(function, float("nan"), {"images": GOOD}).argument == "scale"
     (stop,) = stops_of(guarded(mean), 2.0, batch)
     assert stop.reason == "NaN in argument batch['images']" and "at [2, 1]" in stop.notices[0]
 
@@ -226,7 +227,7 @@ def test_why_and_back():
 async def test_the_app_opens_on_the_operation():
     async with testing.pilot(*stops_of(guarded(logs), BAD)) as pilot:
         screen = await press(pilot, "g")
-    assert "logs · NaN from log · hit 1 · call 0 of logs" in screen
+    assert "logs · NaN from log · hit 1" in screen and "This is call 0 of logs." in screen
     assert "log(-1.5) → NaN (float32) at [1]" in screen and "op_out f32[2]" in screen
 
 

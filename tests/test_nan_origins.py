@@ -202,6 +202,10 @@ def sqrt_at_zero(x):
     return jnp.sqrt(((x - 2) ** 2)[1])  # born
 
 
+def power_at_zero(x):
+    return jnp.abs(x * 0).sum() ** 0.5  # born
+
+
 def masked_row(x):
     scores = jnp.outer(x, x) + jnp.where(x[:, None] > 0, 0.0, -jnp.inf)
     return jax.nn.softmax(scores).sum()  # born
@@ -230,6 +234,7 @@ def out_of_bounds(x):
         (norm_at_zero, True, "gradient of `norm` is infinite at zero"),
         (std_at_zero, True, "gradient of `std` is infinite at zero"),
         (sqrt_at_zero, True, "gradient of a square root"),
+        (power_at_zero, True, "gradient of a square root"),
         (masked_row, False, "softmax row is fully masked"),
         (log_of_zero, False, "log of zero"),
         (half_precision, False, "-300 * (-300) → inf (float16) at [2]"),
@@ -242,7 +247,9 @@ def test_well_known_causes(function, backward, words):
     assert words in " ".join(stop.notices) and stop.backward == backward
 
 
-@pytest.mark.parametrize("function", [masked_row, lambda x: guilty(x).sum() ** 2])
+@pytest.mark.parametrize(
+    "function", [masked_row, lambda x: guilty(x).sum() ** 2, lambda x: jnp.linalg.norm(guilty(x))]
+)
 def test_a_bad_loss_is_blamed_on_the_forward_pass_even_if_only_gradients_are_returned(function):
     assert not found(jax.grad(function), X).backward
 

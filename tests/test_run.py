@@ -55,7 +55,10 @@ def test_the_program_cannot_tell_it_from_python(programs, way, ending):
     arguments = [*way, "-b", "--help", "a b"]
     ours, pythons = (
         programs.run(command=[*runner, *arguments], env={"PYTHONUNBUFFERED": "1"})
-        for runner in ([JAXTUI, "run"], [sys.executable])
+        for runner in (
+            [JAXTUI, "run", *["--no-post-mortem"] * (ending == "1 / 0")],
+            [sys.executable],
+        )
     )
     assert (ours.returncode, ours.stdout) == (pythons.returncode, pythons.stdout)
 

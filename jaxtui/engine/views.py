@@ -126,7 +126,8 @@ def _coordinates(stop: Stop) -> list[str]:
     """The header's coordinates, with the lane and the device in full."""
     brief = [part for part in stop.coordinates if not part.startswith(("lane", "device"))]
     lane = stop.lanes.position if stop.lanes else ""
-    return list(filter(None, [*brief, lane, *map(printable, stop.context), stop.device.label]))
+    context = [printable(part) for part in stop.context if part not in " ".join(stop.notices)]
+    return list(filter(None, [*brief, lane, *context, stop.device.label]))
 
 
 def _frame_info(frame: Frame) -> messages.FrameInfo:

@@ -2,10 +2,12 @@
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import core, source_info_util
 
 from jaxtui.jax_internals.io_answers import Answers
@@ -25,6 +27,9 @@ class Recorder(core.EvalTrace):
         self._inputs = [self._builder.new_slot(core.typeof(x)) for x in arguments]
         for array, slot in zip(arguments, self._inputs, strict=True):
             self._remember(array, slot)
+        pairs = zip(arguments, self._inputs, strict=True)
+        self._nan_number = next((slot for x, slot in pairs if _is_nan_number(x)), None)
+        self._scalars: deque[Any] = deque(maxlen=256)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -36,6 +41,9 @@ class Recorder(core.EvalTrace):
     def program(self, results: Sequence[Any]) -> Program:
         if self._failure:
             raise self._failure
+        # `float(loss)` leaves no trace. The last NaN that was computed stands in for its result.
+        sources = [x for x in self._scalars if np.isnan(x)][-1:]
+        results = [sources[0] if sources and _is_nan_number(x) else x for x in results]
         return self._builder.finish(self._inputs, [self._slot_of(x) for x in results])
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
@@ -75,6 +83,8 @@ class Recorder(core.EvalTrace):
         slots = self._builder.add(equation, [self._slot_of(x) for x in args], self._site)
         for result, slot in zip(results, slots, strict=True):
             self._remember(result, slot)
+            if _is_scalar_float(result):
+                self._scalars.append(result)
 
     def _remember(self, array: Any, slot: int) -> None:
         is_jax = isinstance(array, jax.Array) and hasattr(type(array), "__weakref__")
@@ -84,12 +94,24 @@ class Recorder(core.EvalTrace):
         held, slot = self._slots.get(id(array), (None, 0))
         if held and held() is array:
             return slot
+        if self._nan_number is not None and _is_nan_number(array):
+            return self._nan_number
         # JAX wraps a NumPy argument, and the program may change one in place.
         base = getattr(array, "base", None)
         if base is not None and base.shape == array.shape and id(base) in self._slots:
             return self._slot_of(base)
         kept = array if isinstance(array, jax.Array) or not hasattr(array, "copy") else array.copy()
         return self._builder.constant(kept, core.typeof(array), self._site)
+
+
+def _is_scalar_float(value: Any) -> bool:
+    kind = core.typeof(value)
+    is_scalar = isinstance(kind, core.ShapedArray) and not kind.shape
+    return is_scalar and jax.numpy.issubdtype(kind.dtype, np.floating)
+
+
+def _is_nan_number(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and bool(np.isnan(value))
 
 
 def is_recorded() -> bool:

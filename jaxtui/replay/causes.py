@@ -41,6 +41,11 @@ def is_masked_row(link: Link) -> bool:
     return link.op.name == "sub" and all(term == -np.inf for term in link.terms)
 
 
+def is_slope(link: Link) -> bool:
+    """Whether the forward pass computes this only for the gradient of a root."""
+    return link.op.name == "div" and _is_near(link, 1, "sqrt", depth=1) and link.terms[0] == 0.5
+
+
 def hint(blamed: Link, links: Sequence[Link]) -> str:
     """`links` lead from the birth to the output."""
     name, terms = blamed.op.name, blamed.terms

@@ -17,6 +17,7 @@ def bad_elements(values: Sequence[Any]) -> dict[int, tuple[Index, bool]]:
 
     Of an array that spans processes, only this one's part counts: the others may not be checking.
     """
+    values = [np.float32(x) if isinstance(x, float) else x for x in values]
     found: dict[int, tuple[Index, bool]] = {}
     for position in _suspects(values):
         for corner, part in _parts(values[position]):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtui.capture.callers import stop_in_callers
 from jaxtui.capture.stepping import show_finished
@@ -109,7 +110,7 @@ class _Run:
 
     @property
     def output_arrays(self) -> list[Any]:
-        return list(self.outputs.values())
+        return [np.float32(x) if type(x) is float else x for x in self.outputs.values()]
 
     def replayable(self) -> Replayable:
         program = self.trace.program(self.output_arrays)

@@ -76,7 +76,7 @@ class _Marker:
         if self.fault or (not is_notable and _is_foreign(code.co_filename)):
             return None
         try:
-            if is_hidden(code.co_filename):
+            if is_hidden(code.co_filename) or is_jax_file(code.co_filename):
                 return self._gate(frame)
             has_lines = self._wants_lines(frame)
             module = self._module_of(frame) if has_lines or code.co_name == "__call__" else None
@@ -120,9 +120,14 @@ class _Marker:
         return not any(module.startswith("jax._src.pallas") for module in modules)
 
     def _module_of(self, frame: FrameType) -> tuple[Any, str] | None:
-        names = frame.f_code.co_varnames[:1]
-        module = locals_of(frame).get("self") if names == ("self",) else None
-        if not traits(module) & _MODULES or frame.f_code.co_name.startswith("__i"):
+        code = frame.f_code
+        is_method = code.co_argcount and not code.co_qualname.endswith(f">.{code.co_name}")
+        module = (
+            locals_of(frame).get(code.co_varnames[0])
+            if is_method and "." in code.co_qualname
+            else None
+        )
+        if not traits(module) & _MODULES or code.co_name == "__init__":
             return None
         if self.modules and self.modules[-1][0] is module:
             return None

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from jaxtui.engine.node import Node
 from jaxtui.jax_internals import arrays
 
@@ -17,9 +15,7 @@ def arrays_by_path(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if id(node.value) in seen:
             continue
         seen[id(node.value)] = node.value
-        if isinstance(node.value, float):
-            yield "".join(node.path), np.float32(node.value)
-        elif node.is_array and arrays.is_usable(node.value):
+        if type(node.value) is float or (node.is_array and arrays.is_usable(node.value)):
             yield "".join(node.path), node.value
         elif node.may_hold_arrays:
             pending += map(node.child, reversed(range(node.child_count)))

@@ -138,7 +138,7 @@ def _reason(finding: Finding, link: Link) -> str:
 
 def _description(finding: Finding, link: Link) -> str:
     # A gradient is made of other operations than its line shows, such as 0.5 / sqrt(x).
-    is_slope = finding.is_backward and (link.op.site.is_backward or link.op.name == "div")
+    is_slope = link.op.site.is_backward or (finding.is_backward and causes.is_slope(link))
     parts = [("In the gradient, " if is_slope else "") + wording.operation(link)]
     first_nan = next((one for one in finding.links if one.is_nan), link)
     if first_nan is not link:

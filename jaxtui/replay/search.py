@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxtui.jax_internals.programs import Op, Program
-from jaxtui.replay.dependence import Element, depend, first_bad, is_float
+from jaxtui.replay.dependence import Element, depend, first_bad
 from jaxtui.replay.evaluate import Loop, branch_of, is_loop
+from jaxtui.replay.loss import loss_before
 from jaxtui.replay.machines import Machine, Shards
 from jaxtui.replay.staging import has_lanes
 from jaxtui.replay.tape import Tape
@@ -74,7 +75,7 @@ class _Search:
             op = program.ops[position]
             if op.site.is_backward and not has_seen_loss:
                 has_seen_loss = True
-                loss = _loss_before(program, position)
+                loss = loss_before(program, position)
                 value = 0 if loss is None else machine.local(tape.around(loss)[1][0])
                 self._trail.spoils_the_loss |= not np.isfinite(value)
                 if loss is not None and np.isnan(value):  # Its gradients only inherit that.
@@ -184,27 +185,6 @@ class _Search:
         self._trail.links.append(here.link(at or (), machine, (), keeps_arrays=True))
         self._trail.end = "whole"
         return None
-
-
-def _loss_before(program: Program, backward: int) -> int | None:
-    """Find the operation that computes the differentiated value, which need not be an output.
-
-    The backward pass begins on the line on which the forward pass ended.
-    """
-    first = program.ops[backward]
-    residuals = {slot for op in program.ops if op.site.is_backward for slot in op.inputs}
-    for position in reversed(range(backward)):
-        op = program.ops[position]
-        if not op.outputs or "(jvp)" not in op.site.scopes:
-            continue
-        if "(transpose)" in op.site.scopes:
-            first = op
-            continue
-        kind = program.types[op.outputs[0]]
-        is_scalar = is_float(kind) and not kind.shape and op.outputs[0] not in residuals
-        if is_scalar and op.site.line == first.site.line:
-            return position
-    return None
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ GROUPS = {
         Key("t", "t", "Light or dark theme", "app.toggle_theme"),
         Key("tab", "tab", "Next pane", "cycle(1)"),
         Key("shift+tab", "shift+tab", "Previous pane", "cycle(-1)"),
-        Key("escape", "esc", "Back to the variables; there, clear the filter", "back"),
+        Key("escape", "esc", "To the variables; there, clear the filter", "back"),
         Key("ctrl+p", "ctrl+p", "Command palette", hint="palette"),
         Key("ctrl+c", "ctrl+c", "Interrupt an expression"),
         Key("ctrl+z", "ctrl+z", "Suspend to the shell"),

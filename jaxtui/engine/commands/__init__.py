@@ -56,7 +56,7 @@ COMMANDS = (
     _command("p", "EXPR", "Print a value", looking.print_value),
     _command("pp", "EXPR", "Pretty-print a value", looking.pretty_print),
     _command("stats", "EXPR", "Range, mean, deviation, NaN and inf", looking.stats),
-    _command("hist", "EXPR", "Histogram of an array; `log` or `mag` may follow", looking.hist),
+    _command("hist", "EXPR", "Histogram; `log` or `mag` may follow", looking.hist),
     _command("tree", "[EXPR]", "A module or pytree, or all the variables", looking.tree),
     _command("model", "[EXPR]", "Parameters beside their gradients", models.model),
     _command("layers", "", "Each module's output and gradient", models.layers),
