@@ -138,7 +138,8 @@ def test_the_inf_of_the_call_before_is_followed():
 
     step = guarded(grow)
     (stop,) = stops_of(lambda: step(step(GOOD)))
-    assert stop.reason == "NaN from exp, which made inf"
+    assert stop.reason == "NaN from exp, which made inf" and "an earlier call" in stop.notices[0]
+    assert stop.locals["centred"].tolist() == [-0.5, 0.5]
 
 
 def test_a_nan_that_is_only_passed_on_is_no_stop(capsys):
@@ -238,6 +239,12 @@ def test_the_check_of_outputs(monkeypatch, dtype, on_host):
     large = jnp.full(3, jnp.finfo(dtype).max, dtype)
     values = [large, large.at[2].set(jnp.nan), jnp.arange(3), large[:0], jnp.array([[0, -jnp.inf]])]
     assert checks.bad_elements(values) == {1: ((2,), True), 4: ((0, 1), False)}
+
+
+def test_find_nan_opens_no_ui():
+    assert (
+        stops_of(lambda: jaxtui.find_nan(jax.jit(lambda x: jaxtui.breakpoint(token=x)), GOOD)) == []
+    )
 
 
 def test_bad_input():

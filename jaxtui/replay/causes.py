@@ -33,6 +33,11 @@ _EXP = "The exponential overflows. Subtract the maximum first, or use `logsumexp
 _DOMAIN = "The operand of {} is out of its range. Clip it, or find out why it got there."
 _DIVISION = "This is a division by zero. Keep the divisor away from it: `x / jnp.maximum(d, 1e-9)`."
 _OUTSIDE = 'An index is out of bounds, and JAX fills in NaN. Fix it, or pass `mode="clip"`.'
+_DIVERGED = (
+    "The values have outgrown their dtype, as they do when training diverges. Lower the learning"
+    " rate, or clip the gradients."
+)
+_GROWING = ("mul", "add", "add_any", "dot_general", "integer_pow", "square", "reduce_sum")
 _SEARCH_DEPTH = 6
 
 
@@ -71,6 +76,8 @@ def hint(blamed: Link, links: Sequence[Link]) -> str:
         return _HALF.format(dtype=dtype, limit=float(np.finfo(dtype).max))
     if name in ("exp", "expm1", "exp2"):
         return _EXP
+    if np.isinf(blamed.value) and name in _GROWING:
+        return _DIVERGED
     if name in ("log", "log1p", "sqrt", "rsqrt", "acos", "asin", "atanh", "acosh", "pow"):
         return _DOMAIN.format(f"`{name}`")
     return _OUTSIDE if name == "gather" else ""

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxtui.capture.callers import stop_in_callers
 from jaxtui.capture.stepping import show_finished
+from jaxtui.engine.pause import Resume
 from jaxtui.engine.structure import ArrayMapper
 from jaxtui.engine.threads import is_helper
 from jaxtui.engine.triggers import STEP
@@ -29,7 +30,7 @@ from jaxtui.replay.marking import MarkingFailed, marking
 from jaxtui.replay.marks import Guarded
 from jaxtui.replay.paths import arrays_by_path
 from jaxtui.replay.report import Report
-from jaxtui.session import current_session, faults_reported
+from jaxtui.session import Session, current_session, faults_reported, session_replaced
 from jaxtui.values.origin import NanOrigin
 from jaxtui.values.stop import Stop
 
@@ -45,7 +46,8 @@ def find_nan(
     # A training step updates its modules, and must not fill the caller's with NaN.
     args, kwargs = ArrayMapper(lambda array: array, copies_all=True)((tuple(args), dict(kwargs)))
     with progress.shown(f"looking for a NaN in {_name(function)}"):
-        run = _run(function, args, kwargs)
+        with session_replaced(Session(lambda pause: Resume.CONTINUE, keeps=False)):
+            run = _run(function, args, kwargs)  # Its breakpoints and watches go nowhere.
         bad = {i: element for i, element in bad_elements(run.output_arrays).items() if element[1]}
         found = _explain(run, bad, stop_in_callers())[0] if bad else None
     return found.origin if found else None

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -13,8 +14,8 @@ from jaxtui.capture.callers import stop_in_callers
 from jaxtui.capture.stepping import show_finished
 from jaxtui.engine.breakpoints import Breakpoint
 from jaxtui.engine.triggers import Trigger
-from jaxtui.jax_internals.interception import Launch, is_forward_half
-from jaxtui.jax_internals.programs import Unreplayable
+from jaxtui.jax_internals.interception import Launch, Traits, is_forward_half
+from jaxtui.jax_internals.programs import Program, Unreplayable
 from jaxtui.link.output import warn
 from jaxtui.replay import progress, report
 from jaxtui.replay.blame import Finding, Replayable, Verdict, judge
@@ -29,8 +30,8 @@ from jaxtui.values.text import error_text
 NAN_TRIGGER = Trigger(on_device="a NaN is born", kind="nan")
 Bad = Mapping[int, tuple[Index, bool]]
 CLEAN = (
-    "The compiled call returned {word}, but its replay, one operation at a time, is clean. XLA"
-    " fuses operations, which changes their rounding: look for a difference that may come out just"
+    "The compiled call returned {word}, but its replay, one operation at a time, is clean. XLA's"
+    " fusion of operations changes their rounding: look for a difference that may come out just"
     " below zero, as in sqrt(a * b - c)."
 )
 
@@ -148,13 +149,15 @@ class Hunter:
         self, launch: Launch, results: Sequence[Any], call: Replayable, finding: Finding, base: Stop
     ) -> Report:
         """The program's own trace has found the origin. A marked one adds lines and variables."""
-        if finding.blamed is None or finding.call is not call:
+        if finding.blamed is None:
             return report.of_finding(finding, call, base)
+
+        def earlier(array: Any) -> tuple[Replayable, int] | None:
+            return self._earlier(array, {launch.traits: marked.program})
+
         try:
             marked = replace(call, program=marked_program(launch, call.program, results))
-            again = judge(
-                marked, {finding.output: finding.index}, self._infs, self._earlier
-            ).finding
+            again = judge(marked, {finding.output: finding.index}, self._infs, earlier).finding
             if again and again.blamed and again.blamed.op.name == finding.blamed.op.name:
                 return report.of_finding(again, marked, base)
             why = "a second trace of the function has another origin"
@@ -164,11 +167,17 @@ class Hunter:
             why = f"recording them raised {error_text(error).splitlines()[0]}"
         return report.of_finding(finding, call, base, why)
 
-    def _earlier(self, array: Any) -> tuple[Replayable, int] | None:
+    def _earlier(
+        self, array: Any, marked: Mapping[Traits, Program] = MappingProxyType({})
+    ) -> tuple[Replayable, int] | None:
+        """A call of the function that is being launched can use its marked trace."""
         for kept in (*self._halves, *self._made_inf):
             for position, result in enumerate(kept.results):
                 if result() is array:
-                    return _replayable(kept.launch), position
+                    call = _replayable(kept.launch)
+                    # An `io_callback` answered that call in its own way.
+                    program = None if kept.launch.traits.has_io else marked.get(kept.launch.traits)
+                    return replace(call, program=program or call.program), position
         return None
 
     def _bad_inputs(self, arguments: Sequence[Any]) -> set[int]:

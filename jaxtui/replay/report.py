@@ -53,7 +53,7 @@ def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str
     link = finding.blamed
     if link is None:
         return _of_argument(finding, base)
-    stop = _recorded_stop(finding, link, call, base) if finding.call is call else None
+    stop = _recorded_stop(finding, link, finding.call, base)
     if stop is None:
         why = why_unmarked or "the replay has no line for it"
         known = [lines[tag] for tag in reversed(tags_of(link.op.site)) if tag in lines]
@@ -64,6 +64,9 @@ def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str
     module = module_of(link.op.site)
     context = (*base.context, *([f"module {module}"] if module else []))
     told = f"{description} This is {', '.join(context)}." if context else description
+    if finding.call is not call:
+        told = f"{description} It was made in an earlier call of {finding.call.name}, and the"
+        told += f" callers' frames are at {', '.join(base.context) or call.name}."
     stop = replace(
         _with_variables(_with_library_frames(stop, link), _operands(link)),
         reason=_reason(finding, link),

@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -30,7 +31,8 @@ class Taker:
     """Gives each array of the call a slot, once, and binds the probes that fill the slots."""
 
     def __init__(self) -> None:
-        self._slots: dict[int, tuple[Any, Slot]] = {}
+        self._slots: dict[int, Slot] = {}
+        self._tracers: list[Any] = []  # So that no id is used again.
         self._pending: list[tuple[Any, Slot]] = []
 
     def variable(self, value: Any, is_eager: bool) -> tuple[Variable, list[Any]]:
@@ -45,9 +47,13 @@ class Taker:
                     return arrays.missing(array, f"{NOT_CAPTURED}: {reason}")
                 weak = getattr(array, "weak_type", False)
                 slot = Slot(array.shape, array.dtype, NOT_CAPTURED, next(_numbers), None, weak)
-                self._slots[id(array)] = array, slot
+                self._slots[id(array)] = slot
                 self._pending.append((array, slot))
-            taken.append(self._slots[id(array)])
+                if arrays.is_tracer(array) or not hasattr(type(array), "__weakref__"):
+                    self._tracers.append(array)
+                else:  # Eager code must be able to free it.
+                    weakref.finalize(array, self._slots.pop, id(array), None)
+            taken.append((array, self._slots[id(array)]))
             return taken[-1][1]
 
         template = ArrayMapper(take, closure_parts, copies_all=True)(value)
