@@ -6,7 +6,7 @@ TESTS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint check bench screenshot
+.PHONY: demo test lint check packaging bench screenshot
 
 demo: $(INSTALLED)
 	$(BIN)/python demos/train_nnx.py
@@ -21,6 +21,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 check: lint test
+
+packaging: $(INSTALLED)
+	$(BIN)/python -m pytest tests/check_packaging.py
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
