@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import threading
-from types import FrameType
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ import jax
 from jaxtui.engine.quitting import on_main_thread, raise_on_return_to
 from jaxtui.engine.threads import raise_in
 from jaxtui.jax_internals import shutdown
-from jaxtui.jax_internals.callback import Origin, find_origin
+from jaxtui.jax_internals.callback import Origin
 
 _ABORTED = "`q` in jaxtui has ended this computation"
 _LOGGERS = ("jax._src.debugging", "jax._src.callback")
@@ -27,7 +26,7 @@ class Unwinding:
         self._error = error
         self._stopped_thread: int | None = threading.get_ident()
         # A device that aborts alone would leave the others waiting in their next collective.
-        devices = shutdown.devices_launched_by(_launcher(origin)) or jax.device_count()
+        devices = shutdown.devices_launched_by(origin.caller) or jax.device_count()
         self._may_abort = origin.compiled and devices == 1
         for name in _LOGGERS:
             logging.getLogger(name).addFilter(_is_not_ours)
@@ -43,8 +42,8 @@ class Unwinding:
         if not origin.compiled:
             raise self._error if on_main_thread() else SystemExit
         # In Python 3.11 a traced thread spins for as long as another has an exception pending.
-        if on_main_thread() and (launcher := _launcher(origin)):
-            raise_on_return_to(launcher, self._error)
+        if on_main_thread() and origin.caller:
+            raise_on_return_to(origin.caller, self._error)
         if self._may_abort:
             raise RuntimeError(_ABORTED)
 
@@ -66,13 +65,6 @@ def _run_python_in_runtime_errors() -> None:
 
     with contextlib.suppress(TypeError):  # A later jaxlib may seal the class.
         error_type.__init__ = initialize
-
-
-def _launcher(origin: Origin) -> FrameType | None:
-    """JAX wraps an ordered callback twice, and XLA would swallow an error from the outer one."""
-    while origin.caller and (outer := find_origin(origin.caller)).compiled:
-        origin = outer
-    return origin.caller
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:

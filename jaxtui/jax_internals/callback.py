@@ -97,6 +97,9 @@ def _is_unrolled(stack: list[FrameType]) -> bool:
 
 def find_origin(frame: FrameType) -> Origin:
     entry = _jax_frame(list(stack_from(frame)), "_wrapped_callback")
+    # JAX wraps an ordered callback twice.
+    while entry and entry.f_back and _jax_frame([entry.f_back], "_wrapped_callback"):
+        entry = entry.f_back
     return Origin(entry is not None, (entry or frame).f_back)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import jax
 from jax._src import dispatch
@@ -41,12 +42,13 @@ def devices_launched_by(frame: FrameType | None) -> int | None:
 
 def intercept_runtime_errors(inspect: Callable[[str], None]) -> None:
     """Call `inspect` with the message of each new XLA error. What it raises replaces the error."""
-    error_type = jax.errors.JaxRuntimeError
+    error_type: Any = jax.errors.JaxRuntimeError
+    original = error_type.__init__
 
     def initialize(error: BaseException, *arguments: object) -> None:
         inspect(" ".join(map(str, arguments)))
-        RuntimeError.__init__(error, *arguments)  # type: ignore[arg-type]
+        original(error, *arguments)
 
     # If a later jaxlib seals the class, the error reaches `sys.excepthook` instead.
     with contextlib.suppress(TypeError):
-        error_type.__init__ = initialize  # type: ignore[method-assign,assignment]
+        error_type.__init__ = initialize
