@@ -33,7 +33,7 @@ class _Reporter:
     ordered: bool = False
 
     def __repr__(self) -> str:
-        return "report"
+        return "the report of a watch or a layer"
 
     def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         parts = [np.asarray(array) for array in arrays]

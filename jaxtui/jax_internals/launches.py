@@ -34,10 +34,23 @@ class Launches:
             module.add_keepalive(launches := Launches())
         return launches
 
+    def begin(self, frame: FrameType) -> None:
+        self._count += 1
+        self._waiting.append(frame)
+
+    def end(self, frame: FrameType) -> None:
+        if frame in self._waiting:
+            self._waiting.remove(frame)
+
     def caller(self) -> FrameType | None:
         """The frame that waits. If several threads do, we cannot tell whose call this is."""
         waiting = list(self._waiting)
         return waiting[0] if len(waiting) == 1 else None
+
+
+def launches_of(call: Any) -> Launches | None:
+    """For what JAX launches an executable with."""
+    return _find(call.keepalive)
 
 
 def _find(keepalives: Any) -> Launches | None:
@@ -49,12 +62,11 @@ def _wait_after_launches() -> None:
     launch = pxla.ExecuteReplicated.__call__
 
     def launch_and_wait(self: Any, *arguments: Any) -> Any:
-        launches = _find(self.keepalive)
+        launches = launches_of(self)
         if launches is None:
             return launch(self, *arguments)
-        launches._count += 1
-        launches._waiting.append(sys._getframe())
         try:
+            launches.begin(sys._getframe())
             results = launch(self, *arguments)
             for device in self._local_devices:
                 token = dispatch.runtime_tokens.output_runtime_tokens.get(device)
@@ -63,6 +75,6 @@ def _wait_after_launches() -> None:
                     _ = token and token.block_until_ready()
             return results
         finally:
-            launches._waiting.remove(sys._getframe())
+            launches.end(sys._getframe())
 
     pxla.ExecuteReplicated.__call__ = launch_and_wait  # type: ignore[method-assign]

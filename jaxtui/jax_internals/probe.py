@@ -14,12 +14,17 @@ import numpy as np
 from jax._src import config, core, dispatch
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo
 
+from jaxtui.jax_internals import quick_launch
 from jaxtui.jax_internals.host_call import Placement, effect_of, placement_of
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.launches import Launches
+from jaxtui.link.output import warn
+from jaxtui.values.text import error_text
 
 _lowering = threading.local()
+_warn_once = functools.cache(warn)
 
 
 class Probe(Protocol):
@@ -72,6 +77,41 @@ def _run(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> list[Any]:
 
 def _abstract(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> Any:
     return list(arrays[: probe.returns]), {effect_of(probe.ordered)}
+
+
+def _lower_or_leave_out(context: Any, *operands: Any, probe: Probe, batch: Batch) -> Any:
+    block, functions = ir.InsertionPoint.current.block, context.module_context.module.body
+    count = len(functions.operations)
+    # Counting operations would take time in proportion to the program, for each probe.
+    zero: Any = np.zeros((), np.float32)
+    mark = hlo.ConstantOp(ir.DenseElementsAttr.get(zero)).operation
+    try:
+        return _lower(context, *operands, probe=probe, batch=batch)
+    except Exception as error:
+        cause = error_text(error).splitlines()[0]
+        _warn_once(f"could not compile {probe!r} ({cause}). The program goes on without it.")
+        _erase_after(mark, block)
+        _erase_unfinished(list(functions.operations)[count:])
+        if context.tokens_out is None:
+            context.set_tokens_out(context.tokens_in)
+        return operands[1 : 1 + probe.returns]
+    finally:
+        mark.erase()
+
+
+def _erase_after(mark: Any, block: Any) -> None:
+    """A `cond` with half a branch would fail the whole module."""
+    operations = [view.operation for view in block.operations]
+    for operation in reversed(operations[operations.index(mark) + 1 :]):
+        operation.erase()
+
+
+def _erase_unfinished(functions: Sequence[Any]) -> None:
+    """JAX keeps those that are finished for their next caller."""
+    for function in functions:
+        body = function.regions[0].blocks[0].operations
+        if not len(body) or body[len(body) - 1].operation.name != "func.return":
+            function.operation.erase()
 
 
 def _lower(context: Any, *operands: Any, probe: Probe, batch: Batch) -> Any:
@@ -129,8 +169,9 @@ _probe_p = core.Primitive("jaxtui_probe")
 _probe_p.multiple_results = True
 _probe_p.def_impl(_run)
 _probe_p.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(_probe_p, _lower, cacheable=False)
+mlir.register_lowering(_probe_p, _lower_or_leave_out, cacheable=False)
 batching.fancy_primitive_batchers[_probe_p] = _batch
 ad.primitive_jvps[_probe_p] = _jvp
 ad.primitive_transposes[_probe_p] = _transpose
 dispatch.prim_requires_devices_during_lowering.add(_probe_p)
+quick_launch.install(_probe_p)

@@ -1,0 +1,88 @@
+"""Calls with a breakpoint skip JAX's slow dispatch, and lose nothing by it."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.interpreters import pxla
+
+import jaxtui
+from jaxtui import testing
+
+
+@pytest.fixture
+def slow_launches(monkeypatch):
+    seen, handle = [], pxla.ExecuteReplicated._handle_token_bufs
+
+    def note(self, *arguments):
+        seen.append(self.name)
+        return handle(self, *arguments)
+
+    monkeypatch.setattr(pxla.ExecuteReplicated, "_handle_token_bufs", note)
+    return seen
+
+
+@pytest.mark.parametrize("donated", [(), 0])
+def test_later_calls_are_quick_and_stop_with_current_callers(slow_launches, donated):
+    def step(x, key, number):
+        jaxtui.breakpoint(number % 5 == 4)
+        return x + 1, jax.random.split(key)[0]
+
+    step = jax.jit(step, donate_argnums=donated)
+    x, key = jnp.zeros((300, 300)), jax.random.key(0)
+    with testing.collect_stops() as stops:
+        for count in range(15):
+            given = x @ jnp.eye(300)  # It is not ready yet, so XLA's own thread runs the step.
+            x, key = step(given, key, count)
+            assert given.is_deleted() == (donated == 0) and len(stops) == (count + 1) // 5
+    assert [stop.frames[1].locals["count"] for stop in stops] == [4, 9, 14]
+    assert [stop.locals["x"][0, 0] for stop in stops] == [4, 9, 14] and x[0, 0] == 15
+    assert len(slow_launches) <= 4
+
+
+def test_each_device_gets_its_own_executable():
+    @jax.jit
+    def step(x):
+        jaxtui.breakpoint()
+        return x + 1
+
+    devices = [jax.devices()[i] for i in (0, 0, 0, 1, 1, 1, 0, 1)]
+    with testing.collect_stops() as stops:
+        for count, device in enumerate(devices):
+            assert step(jax.device_put(np.ones(2), device)).devices() == {device}
+    assert [stop.frames[1].locals["count"] for stop in stops] == list(range(8))
+    assert [stop.device.label for stop in stops] == [f"cpu:{device.id}" for device in devices]
+
+
+def test_effects_of_the_program_and_calls_without_results_stay_slow(slow_launches):
+    @jax.jit
+    def printing(x):
+        jaxtui.breakpoint(x < 0)
+        jax.debug.callback(lambda: None)
+        return x + 1
+
+    silent = jax.jit(lambda x: jaxtui.breakpoint(x < 0))
+    for count in range(5):
+        printing(count), silent(count)
+    assert len(slow_launches) == 10
+
+
+def test_a_quick_call_keeps_no_argument_alive():
+    @jax.jit
+    def step(x):
+        jaxtui.breakpoint(x.sum() < 0)
+        return x + 1
+
+    gc.disable()
+    try:
+        for _ in range(4):
+            x = jnp.ones(3)
+            step(x)
+            alive = weakref.ref(x)
+            del x
+        assert alive() is None
+    finally:
+        gc.enable()
