@@ -5,6 +5,7 @@
 import sys as _sys
 from collections.abc import Callable as _Callable
 from contextlib import AbstractContextManager as _Block
+from contextlib import nullcontext as _no_block
 from os import PathLike as _PathLike
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
@@ -38,6 +39,8 @@ def breakpoint(when: Any = True, *, token: Any = None, **keywords: Any) -> Any:
         every: Stop on each hit whose number is a multiple of this.
         num_frames, filter_frames, ordered: As for `jax.debug.breakpoint`.
     """
+    if not _works("PROBES"):
+        return token
     from jaxtui.capture.breakpoint import break_at
 
     return break_at(_sys._getframe(1), {"when": when, "token": token, **keywords}, strict=True)
@@ -49,6 +52,8 @@ def watch(x: _T, name: str, when: Any = None) -> _T:
     Use the result in place of `x`: the gradient is what flows back through it. If `when` holds for
     the value or for the gradient, stop. It is "nan", "inf", "nonfinite" or an expression in `x`.
     """
+    if not _works("PROBES"):
+        return x
     from jaxtui.capture.watch import watch_at
 
     watched: _T = watch_at(_sys._getframe(1), x, name, when)
@@ -61,6 +66,8 @@ def layers() -> _Block[None]:
     A stop lists them in call order. A function that was compiled outside the block is compiled
     once more for it.
     """
+    if not _works("PROBES"):
+        return _no_block()
     from jaxtui.capture.layers import recording
 
     return recording()
@@ -71,6 +78,10 @@ def find_nan(fn: _Callable[..., Any], /, *args: Any, **kwargs: Any) -> "NanOrigi
 
     It gets copies of the arguments, and what it puts into them counts as output. No UI opens.
     """
+    from jaxtui.jax_internals.needs import Part, problem_with
+
+    if problem := problem_with(Part.REPLAYS):  # None would say that there is no NaN.
+        raise RuntimeError(problem)
     from jaxtui.replay import functions
 
     return functions.find_nan(fn, args, kwargs)
@@ -78,6 +89,8 @@ def find_nan(fn: _Callable[..., Any], /, *args: Any, **kwargs: Any) -> "NanOrigi
 
 def stop_on_nan(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
     """Guard a function, jitted or not: when it returns a NaN, stop on the line that made it."""
+    if not _works("REPLAYS"):
+        return fn
     from jaxtui.replay import functions
 
     return functions.stop_on_nan(fn)
@@ -85,6 +98,8 @@ def stop_on_nan(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
 
 def record(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
     """Return a function that runs `fn` once, and opens its recording at the first line."""
+    if not _works("REPLAYS"):
+        return fn
     from jaxtui.replay import functions
 
     return functions.record(fn)
@@ -92,6 +107,8 @@ def record(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
 
 def post_mortem(error: BaseException | None = None) -> None:
     """Stop where an exception was raised. By default it is the one that is being handled."""
+    if not _works("STOPS"):
+        return
     from jaxtui.capture.post_mortem import post_mortem
 
     post_mortem(error)
@@ -113,6 +130,12 @@ def load(path: str | _PathLike[str]) -> "Stop":
     from jaxtui.dumps.reading import Dump
 
     return Dump(path).stop(checks_at_once=True)
+
+
+def _works(part: str) -> bool:
+    from jaxtui.jax_internals.needs import Part, works
+
+    return works(Part[part])
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,13 @@ def initialize() -> None:
 
 
 def _backend(frames: list[Any], thread_id: int | None, /, **keywords: Any) -> None:
-    from jaxtui.capture.dropin import on_breakpoint
+    from jaxtui.jax_internals.needs import Part, works
 
-    on_breakpoint(frames, keywords)
+    if works(Part.STOPS):
+        from jaxtui.capture.dropin import on_breakpoint
+
+        on_breakpoint(frames, keywords)
+    else:
+        from jaxtui.capture.fallback import stop_in_jdb
+
+        stop_in_jdb(frames, thread_id, keywords)

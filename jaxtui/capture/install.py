@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxtui.capture.imports import when_imported
 from jaxtui.jax_internals import before_backends, hide_from_stacks
+from jaxtui.jax_internals.needs import Part, works
 
 
 @functools.cache
@@ -30,6 +31,8 @@ def _redirect(jax: ModuleType) -> None:
     def breakpoint(*, backend: str | None = None, **keywords: Any) -> Any:
         if backend not in (None, "tui"):
             return original(backend=backend, **keywords)
+        if not works(Part.PROBES):
+            return original(backend="tui", **keywords)
         from jaxtui.capture.breakpoint import break_at
 
         return break_at(sys._getframe(1), keywords, strict=False)

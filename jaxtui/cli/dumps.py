@@ -35,6 +35,7 @@ def _open(options: argparse.Namespace) -> None:
     with _shelf(options.paths) as shelf:
         if not shelf.items[1:]:
             shelf.stop(0)  # A refusal need not wait for JAX to load.
+        _check_jax()
         from jaxtui.session.browsing import browse
 
         browse(shelf)
@@ -53,6 +54,7 @@ def _show(options: argparse.Namespace) -> None:
         dump = Dump(options.path)
         dump.check_all()
         stop = shelf.stop(0)
+        _check_jax()
         from jaxtui.engine.report import as_json
         from jaxtui.prompt.report import report_of
 
@@ -77,6 +79,13 @@ def _shelf(paths: list[str]) -> Iterator["Shelf"]:
         sys.exit(f"jaxtui: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _check_jax() -> None:
+    from jaxtui.jax_internals.needs import Part, works
+
+    if not works(Part.STOPS):
+        sys.exit(1)
 
 
 def _print(text: str) -> None:

@@ -86,6 +86,9 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
 
 
 def _guard(nans: bool, infs: bool) -> None:
-    from jaxtui.replay.guard import guard_everywhere
+    from jaxtui.jax_internals.needs import Part, works
 
-    guard_everywhere(nans, infs)
+    if works(Part.REPLAYS):
+        from jaxtui.replay.guard import guard_everywhere
+
+        guard_everywhere(nans, infs)

@@ -1,7 +1,9 @@
 """Every use of `jax._src` and every difference between JAX versions lives in this package."""
 
+import contextlib
 import time
 from collections.abc import Callable
+from typing import Any
 
 LOADED_AT = time.time()
 """About when the program began to use JAX, which loads this package with the plugin."""
@@ -12,9 +14,10 @@ before_backends: list[Callable[[], None]] = []
 
 def hide_from_stacks(folder: str) -> None:
     """Keep a folder's frames out of JAX's tracebacks and jdb's stack, as JAX's own are."""
-    from jax._src import traceback_util
+    with contextlib.suppress(ImportError):  # Tracebacks are then only longer.
+        from jax._src.traceback_util import register_exclusion
 
-    traceback_util.register_exclusion(folder)
+        register_exclusion(folder)
 
 
 def register_backend(name: str, backend: Callable[..., None]) -> None:
@@ -22,3 +25,9 @@ def register_backend(name: str, backend: Callable[..., None]) -> None:
 
     # The highest priority is the default, and jdb has -1: stay below it.
     register_debugger(name, backend, -100)
+
+
+def run_jdb(frames: list[Any], thread_id: int | None, keywords: dict[str, Any]) -> None:
+    from jax._src.debugger.cli_debugger import run_debugger
+
+    run_debugger(frames, thread_id, **keywords)

@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from jaxtui.capture.imports import when_imported
+from jaxtui.jax_internals.needs import Part, works
 
 _this_thread = threading.local()
 _everywhere = threading.Event()
@@ -101,7 +102,7 @@ def _call(
     arguments: Any,
     keywords: Any,
 ) -> Any:
-    if not _is_on():
+    if not (_is_on() and works(Part.PROBES)):
         return run(*arguments, **keywords)
     from jaxtui.capture.layers.calls import recorded_call
 

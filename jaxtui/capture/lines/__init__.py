@@ -17,6 +17,7 @@ from typing import Any
 
 from jaxtui.capture.lines.rewrite import HOOK, rewrite
 from jaxtui.capture.lines.spec import Spec
+from jaxtui.jax_internals.needs import Part, problem_with, works
 from jaxtui.link.output import warn
 from jaxtui.values.running import stack_from
 from jaxtui.values.source import is_library, nested_code
@@ -53,6 +54,8 @@ def compile_file(
 
 def plant(text: str) -> list[Planted]:
     """Add a breakpoint while the program runs, also to the functions that exist already."""
+    if problem := problem_with(Part.PROBES):
+        raise ValueError(problem)
     spec = Spec.parse(text)
     add(spec)
     planted = []
@@ -124,10 +127,11 @@ def _reach(number: int, *returned: Any) -> Any:
     if not (is_namesake or getattr(_this_thread, "is_busy", False) or _is_importing_jax()):
         _this_thread.is_busy = spec.reached = True
         try:
-            from jaxtui.capture.breakpoint import break_at
+            if works(Part.PROBES):
+                from jaxtui.capture.breakpoint import break_at
 
-            shown = {"__return__": returned[0]} if returned else None
-            break_at(frame, {"when": spec.condition}, strict=False, shown=shown)
+                shown = {"__return__": returned[0]} if returned else None
+                break_at(frame, {"when": spec.condition}, strict=False, shown=shown)
         finally:
             _this_thread.is_busy = False
     return returned[0] if returned else None

@@ -1,0 +1,20 @@
+"""What the drop-in call does on a JAX that jaxtui cannot work with."""
+
+import contextlib
+import os
+from typing import Any
+
+from jaxtui.jax_internals import run_jdb
+
+_CONDITIONS = ("when", "ignore", "every")
+_JDBS = ("stdin", "stdout", "completekey")
+
+
+def stop_in_jdb(frames: list[Any], thread_id: int | None, keywords: dict[str, Any]) -> None:
+    """jdb tests no condition, and ends the program if it has no input: then there is no stop."""
+    mode = os.environ.get("JAXTUI_UI", "").strip().lower()
+    has_input = os.isatty(0) or mode == "plain" or keywords.get("stdin") is not None
+    is_conditional = any(keywords.get(name) is not None for name in _CONDITIONS)
+    if has_input and not is_conditional and mode not in ("off", "dump", "wait"):
+        with contextlib.suppress(ImportError):
+            run_jdb(frames, thread_id, {k: v for k, v in keywords.items() if k in _JDBS})

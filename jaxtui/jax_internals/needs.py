@@ -1,0 +1,113 @@
+"""The private names of JAX that each part of jaxtui needs, checked before that part is loaded.
+
+A new JAX may have dropped one. That part is then off, the user hears so once, and the program runs.
+"""
+
+import enum
+import functools
+import importlib
+import pkgutil
+
+from jaxtui.link.output import warn
+from jaxtui.values.text import error_text
+
+
+class Part(enum.IntEnum):
+    """Each needs those before it."""
+
+    STOPS = enum.auto()
+    """Showing a stop, and the drop-in call."""
+    PROBES = enum.auto()
+    """Our own capture."""
+    REPLAYS = enum.auto()
+
+
+# For each module of `jax._src`, the names in it.
+NAMES = {
+    Part.STOPS: {
+        "callback": "",
+        "config": "enable_x64",
+        "core": "EvalTrace Jaxpr Primitive ShapedArray Trace Tracer set_current_trace trace_ctx"
+        " typeof",
+        "debugger.cli_debugger": "CliDebugger",
+        "debugger.core": "DebuggerFrame debug_lock",
+        "dispatch": "runtime_tokens",
+        "distributed": "global_state",
+        "interpreters.partial_eval": "DynamicJaxprTrace JaxprTracer",
+        "lib": "xla_client.ArrayImpl xla_client.make_cpu_client",
+        "traceback_util": "include_filename",
+        "xla_bridge": "backends_are_initialized",
+    },
+    Part.PROBES: {
+        "callback": "_callback_op_sharding emit_python_callback",
+        "config": "_check_vma",
+        "core": "eval_context",
+        "debugging": "debug_effect ordered_debug_effect",
+        "dispatch": "prim_requires_devices_during_lowering",
+        "interpreters.ad": "Zero instantiate_zeros is_undefined_primal primitive_jvps"
+        " primitive_transposes",
+        "interpreters.batching": "batch_jaxpr fancy_primitive_batchers moveaxis",
+        "interpreters.mlir": "TokenSet lower_fun register_lowering",
+        "interpreters.pxla": "ExecuteReplicated.keepalive ExecuteReplicated._local_devices",
+        "lib.mlir": "ir.DenseElementsAttr ir.InsertionPoint",
+        "lib.mlir.dialects": "hlo.ConstantOp hlo.partition_id hlo.replica_id",
+        "mesh": "Mesh get_concrete_mesh",
+        "sharding_impls": "SPMDAxisContext ShardingContext",
+    },
+    Part.REPLAYS: {
+        "callback": "io_callback_impl",
+        "core": "Literal Var eval_trace jaxprs_in_params new_jaxpr_eqn trace_state_clean",
+        "lax.parallel": "psum_p",
+        "pjit": "_pjit_call_impl_python",
+        "source_info_util": "NameStack Scope SourceInfo _source_info_context current"
+        " current_name_stack new_source_info",
+    },
+}
+# These use JAX as they load, which also finds a function whose signature has changed.
+_MODULES = {
+    Part.STOPS: ("arrays", "callback", "collectives", "host_call", "lanes", "tracing"),
+    Part.PROBES: ("gradient_tap", "probe"),
+    Part.REPLAYS: ("eager_trace", "interception", "old_pmap"),
+}
+_LOSSES = {
+    Part.STOPS: "jaxtui is off, and jax.debug.breakpoint opens jdb where there is a terminal",
+    Part.PROBES: "jaxtui.breakpoint, -b, watch, layers, the search for NaN and recording are off;"
+    ' jax.debug.breakpoint(backend="tui") still works',
+    Part.REPLAYS: "The search for NaN and recording are off; breakpoints still work",
+}
+
+
+def works(part: Part) -> bool:
+    """If it does not, the user is told."""
+    if problem := problem_with(part):
+        _warn_once(problem)
+    return not problem
+
+
+@functools.cache
+def problem_with(part: Part) -> str | None:
+    import jax
+
+    if part > Part.STOPS and (earlier := problem_with(Part(part - 1))):
+        return earlier
+    if not (fault := _fault_in(part)):
+        return None
+    return f"jax {jax.__version__} {fault}. {_LOSSES[part]}. Upgrade jaxtui, or use an older jax."
+
+
+def _fault_in(part: Part) -> str | None:
+    for module, names in NAMES[part].items():
+        for name in ("", *names.split()):
+            try:
+                pkgutil.resolve_name(f"jax._src.{module}:{name}")
+            except (ImportError, AttributeError):
+                return f"has no {f'jax._src.{module}.{name}'.rstrip('.')}, which jaxtui needs"
+    try:
+        for module in _MODULES[part]:
+            importlib.import_module(f"{__package__}.{module}")
+    except Exception as error:
+        return f"does not fit this jaxtui ({error_text(error)})"
+    return None
+
+
+_warn_once = functools.cache(warn)
