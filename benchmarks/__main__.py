@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 GROUPS = ("capture", "steps", "replay", "app", "arrays", "dumps", "startup")
+"""What runs by default. `python -m benchmarks endurance` has to be asked for."""
 
 print(
     f"Python {platform.python_version()}, jax {version('jax')}, Textual {version('textual')},"
