@@ -81,7 +81,11 @@ def measure():
                     times["key"].append(_press(app, "k", "mean"))
                     times["frame"].append(_press(app, "u", "compiled"))
                     times["frame"].append(_press(app, "d", "70010"))
-    yield row("hit to first paint", times["paint"], "a bare Textual app", times["bare paint"])
+            _open(folder, PROGRAM, times["early paint"], own_capture=True).close()
+    for work, name in [("the drop-in call", "paint"), ("`jaxtui.breakpoint()`", "early paint")]:
+        yield row(
+            f"hit to first paint, {work}", times[name], "a bare Textual app", times["bare paint"]
+        )
     for work, name in [("`c` to the next stop", "stop"), ("a cursor key", "key"), ("`u`", "frame")]:
         yield row(work, times[name], "a key in that app", times["bare key"])
     yield from _large_stops()
@@ -103,10 +107,11 @@ def _large_stops():
         yield row(f"the slowest key, {name}", keys[name][slowest], small, keys[small][slowest])
 
 
-def _open(folder, program, paints):
+def _open(folder, program, paints, own_capture=False):
     path = os.path.join(folder, "program.py")
     with open(path, "w") as file:
-        file.write(program)
+        own = program.replace('jax.debug.breakpoint(backend="tui")', "jaxtui.breakpoint()")
+        file.write(f"import jaxtui{own}" if own_capture else program)
     environment = {**os.environ, "TERM": "xterm-256color", "XDG_STATE_HOME": folder}
     app = pexpect.spawn(
         sys.executable, [path], env=environment, dimensions=(40, 120), timeout=40, maxread=1 << 16

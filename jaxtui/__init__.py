@@ -41,6 +41,9 @@ def breakpoint(when: Any = True, *, token: Any = None, **keywords: Any) -> Any:
     """
     if not _works("PROBES"):
         return token
+    from jaxtui.capture.head_start import expect_stop
+
+    expect_stop({"when": when, **keywords})
     from jaxtui.capture.breakpoint import break_at
 
     return break_at(_sys._getframe(1), {"when": when, "token": token, **keywords}, strict=True)

@@ -16,6 +16,9 @@ def initialize() -> None:
 
 
 def _backend(frames: list[Any], thread_id: int | None, /, **keywords: Any) -> None:
+    from jaxtui.capture.head_start import expect_stop
+
+    expect_stop(keywords)
     from jaxtui.jax_internals.needs import Part, works
 
     if works(Part.STOPS):

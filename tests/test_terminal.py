@@ -336,3 +336,46 @@ def test_a_thread_that_is_reading_the_terminal_lets_go_on_enter(programs):
     terminal.wait_for("223")
     terminal.type("c\r")
     assert terminal.wait_for_status() == 0
+
+
+def test_the_app_loads_early_only_for_a_breakpoint_without_a_condition(programs):
+    program = """
+    import jaxtui
+    stop = lambda: jaxtui.breakpoint(*sys.argv[1:])
+    jax.jit(lambda x: jax.lax.cond(x < 0, stop, lambda: None))(1)
+    input("traced")
+    """
+    for argument, apps in [("nan", 0), ("", 1)]:
+        terminal = programs.in_terminal(program, command=f"python program.py {argument}")
+        terminal.wait_for("traced")
+        assert sum(APP in command for command in terminal.processes().values()) == apps
+        terminal.type("\n")
+        assert terminal.wait_for_status() == 0
+        assert terminal.times_taken_over == 0 and terminal.processes() == {}
+
+
+def test_the_app_stays_through_a_slow_recording_and_displays_at_each_step(programs):
+    program = """
+    from jaxtui.replay import walk
+    record = walk.record
+    walk.record = lambda *arguments: wait_for_file("go") or record(*arguments)
+
+    @jax.jit
+    def count(x):
+        jax.debug.breakpoint()
+        x = x + 100
+        x = x + 100
+        return x
+    count(7)
+    """
+    terminal = programs.in_terminal(STEP, program, command="python -m jaxtui run --step program.py")
+    terminal.wait_for("i32[] 7", in_app=True)
+    terminal.type(":display x\r")
+    terminal.wait_for("display x: 7")
+    terminal.type("n\r")
+    terminal.wait_for("stepping into count", in_app=True)
+    (programs.folder / "go").touch()
+    terminal.wait_for("step 2 of")
+    terminal.type("n\r")
+    terminal.wait_for("display x: 107")
+    assert terminal.times_taken_over == 1

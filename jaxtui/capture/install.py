@@ -6,6 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from jaxtui.capture.head_start import expect_stop
 from jaxtui.capture.imports import when_imported
 from jaxtui.jax_internals import before_backends, hide_from_stacks
 from jaxtui.jax_internals.needs import Part, works
@@ -33,6 +34,7 @@ def _redirect(jax: ModuleType) -> None:
             return original(backend=backend, **keywords)
         if not works(Part.PROBES):
             return original(backend="tui", **keywords)
+        expect_stop(keywords)
         from jaxtui.capture.breakpoint import break_at
 
         return break_at(sys._getframe(1), keywords, strict=False)

@@ -245,6 +245,13 @@ class Running:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """Of work that will lead to the next stop."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Release:
     """Hand the terminal back, then answer `Released`. The next `Paused` lends it again."""
 

@@ -75,7 +75,9 @@ def _announce(pause: Pause, context: int) -> None:
     place = stop.place
     lines = listing(place, place.lineno - context, place.lineno + context)
     pause.write(lines if context else lines[::-1])
-    if stop.lanes and stop.lanes.count > 1:
+    # Each step in a recording would say again that all lanes are there.
+    is_known = stop.lanes and stop.timeline and len(stop.lanes.matching) == stop.lanes.count
+    if stop.lanes and stop.lanes.count > 1 and not is_known:
         pause.say(f"{stop.lanes.overview} `lane N` and `lane all` show others.")
     if stop.pair:
         for name in stop.pair:

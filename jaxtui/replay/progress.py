@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from jaxtui.link import activity
+
 _PATIENCE = 0.4
 _INTERVAL = 0.1
 _WIDTH = 24
@@ -27,6 +29,10 @@ class _Bar:
         text = f"jaxtui: {'━' * filled}{'╌' * (_WIDTH - filled)} {self._title}: {self.stage}"
         self._is_drawn |= _write(text)
 
+    def describe(self) -> str:
+        share = f" {min(100 * self.done // self.total, 100)}%" if self.total else ""
+        return f"{self._title}: {self.stage}{share}" if self.stage else self._title
+
     def erase(self) -> None:
         if self._is_drawn:
             _write("")
@@ -37,7 +43,8 @@ def shown(title: str) -> Iterator[None]:
     outer = getattr(_this_thread, "bar", None)
     _this_thread.bar = bar = _Bar(title)
     try:
-        yield
+        with activity.described_by(bar.describe):
+            yield
     finally:
         _this_thread.bar = outer
         bar.erase()

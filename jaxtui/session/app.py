@@ -2,41 +2,36 @@
 
 import builtins
 import contextlib
-import os
-import socket
 import subprocess
-import sys
 import threading
-from pathlib import Path
+import time
 
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.server import Server
 from jaxtui.engine.threads import can_spawn, is_exiting, is_helper, spawn
-from jaxtui.link import messages, turns
+from jaxtui.link import activity, app_process, messages, turns
 from jaxtui.link.channel import Channel, LinkClosed
-from jaxtui.link.output import HeldOutput, flush_streams
+from jaxtui.link.output import flush_streams
 from jaxtui.link.terminal import Terminal
+from jaxtui.values.text import printable
 
 # After `c` the app keeps the screen this long, so that the next stop does not flicker.
 LINGER_SECONDS = 0.3
+# After a step it waits for the compiled call to end, and then for its recording.
+_CALL_SECONDS, _RECORDING_SECONDS = 2.0, 30.0
 _ANSWER_SECONDS = 5.0
-
-# -P keeps the user's folder off the path, where a file such as `rich.py` would hide a library.
-_COMMAND = "import sys; sys.path.append(sys.argv.pop(1)); from jaxtui.ui.main import main; main()"
 
 
 class App:
     def __init__(self, terminal: Terminal) -> None:
         self._terminal = terminal
-        self._output = HeldOutput()
         self._input = builtins.input
         self._lent = False
         self._lock = threading.RLock()
         self._resumed = threading.Event()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = self._start(theirs)
-        self._channel = Channel(ours)
+        started = app_process.start(terminal)
+        self._process, self._output = started.process, started.output
+        self._channel = Channel(started.link)
         self._server = Server(self._channel)
 
     def show(self, pause: Pause, lingers: bool = True) -> Resume:
@@ -59,7 +54,10 @@ class App:
                 self._take_back()
             elif resume is not Resume.QUIT:
                 self._resumed = next_stop = threading.Event()
-                spawn(lambda: self._linger(next_stop))
+                is_step = resume is Resume.STEP
+                ends_call = is_step and pause.steps.records and not pause.live.timeline
+                patience = _CALL_SECONDS if ends_call else LINGER_SECONDS
+                spawn(lambda: self._linger(next_stop, patience, is_step))
         return resume
 
     def close(self) -> str:
@@ -72,9 +70,17 @@ class App:
             self._output.close()
         return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
 
-    def _linger(self, next_stop: threading.Event) -> None:
-        if next_stop.wait(LINGER_SECONDS):
-            return
+    def _linger(self, next_stop: threading.Event, patience: float, is_step: bool) -> None:
+        began = time.monotonic()
+        until = began + patience
+        while time.monotonic() < min(until, began + _RECORDING_SECONDS):
+            if next_stop.wait(LINGER_SECONDS / 3):
+                return
+            if is_step and (text := activity.current()):
+                until = time.monotonic() + LINGER_SECONDS
+                with self._lock, contextlib.suppress(LinkClosed):
+                    if self._lent and not next_stop.is_set():
+                        self._channel.send(messages.Progress(printable(text)))
         with self._lock:
             if not next_stop.is_set():
                 self._take_back()
@@ -121,20 +127,6 @@ class App:
             return self._process.wait(patience)
         self._process.kill()
         return self._process.wait()
-
-    def _start(self, link: socket.socket) -> "subprocess.Popen[bytes]":
-        descriptors = [link.fileno(), *self._output.descriptors()]
-        root = str(Path(__file__).parents[2])
-        # The app must measure the terminal: these two would fix its size for good.
-        environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")}
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", _COMMAND, root, *map(str, descriptors)],
-            stdin=self._terminal.descriptor,
-            stdout=self._terminal.descriptor,
-            stderr=self._terminal.descriptor,
-            pass_fds=descriptors,
-            env=environment | {"PYTHONIOENCODING": "utf-8"},
-        )
 
 
 _closes_at_exit = not is_exiting()

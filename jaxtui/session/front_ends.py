@@ -9,6 +9,7 @@ from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.quitting import Ending, Quitting
 from jaxtui.jax_internals.callback import Origin
 from jaxtui.link import turns
+from jaxtui.link.app_process import discard_unused
 from jaxtui.link.channel import LinkClosed
 from jaxtui.link.output import warn
 from jaxtui.link.terminal import Terminal
@@ -47,7 +48,6 @@ class FrontEnds:
     def show_on(self, terminal: Terminal, pause: Pause, lingers: bool = True) -> Resume:
         if not self._app_died:
             try:
-                turns.take()  # The app takes the terminal as soon as it starts.
                 self._app = self._app or App(terminal)
                 return self._app.show(pause, lingers)
             except (LinkClosed, OSError) as error:
@@ -64,6 +64,7 @@ class FrontEnds:
 
     def close(self) -> None:
         self._waiter.close()
+        discard_unused()
         app, self._app = self._app, None
         if app:
             app.close()
@@ -104,6 +105,7 @@ class FrontEnds:
             return Resume.CONTINUE
 
     def _dump(self, pause: Pause, why: str = "") -> Resume:
+        discard_unused()
         if self._app:
             self.close()  # Else the report would wait behind its screen.
         if isinstance(self._host, Pytest) and not self._dumper.is_spent(pause.stop):

@@ -57,6 +57,7 @@ class DebuggerApp(App[None]):
         self._unanswered = 0
         self._parent_id = os.getppid()
         self._waiting: Timer | None = None
+        self._blank = contextlib.ExitStack()
         self.animation_level = "none"
         for theme in THEMES.values():
             self.register_theme(theme)
@@ -73,6 +74,10 @@ class DebuggerApp(App[None]):
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         return palette(self.main, self.main.commands)
+
+    def on_load(self) -> None:
+        # Drawing empty panes would only delay the full ones.
+        self._blank.enter_context(self.batch_update())
 
     def on_ready(self) -> None:
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._listen)
@@ -92,8 +97,12 @@ class DebuggerApp(App[None]):
                     self._is_paused, self._unanswered = True, 0
                     console.write([[(f"{paused.header} {paused.lanes}".strip(), "dim")]])
                     browser.point_at(paused)
+                before = browser.paused and browser.paused.timeline
+                has_stepped = (
+                    before and paused.timeline and before.position != paused.timeline.position
+                )
                 browser.open(paused)
-                if is_new and "display" in paused.extras:
+                if (is_new or has_stepped) and "display" in paused.extras:
                     console.run_line("display")
                 self._wait_for("")
             case messages.Started(line):
@@ -116,6 +125,10 @@ class DebuggerApp(App[None]):
                 self._is_paused = False
                 console.finished(wants_more=False)
                 self._wait_for("running…")
+            case messages.Progress(text):
+                if self._waiting:
+                    self._waiting.stop()
+                self.main.show_status(text)
             case messages.Release():
                 self._is_paused = False
                 if isinstance(self._driver, LendableDriver):
@@ -181,6 +194,7 @@ class DebuggerApp(App[None]):
         self._take_terminal()
 
     def _take_terminal(self) -> None:
+        self._blank.close()
         if self._is_paused and isinstance(self._driver, LendableDriver):
             self._driver.take()
 

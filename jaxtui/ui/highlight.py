@@ -4,9 +4,10 @@
 which Python does not.
 """
 
+import functools
 from collections.abc import Sequence
 
-from pygments.lexers.python import PythonLexer
+from pygments.lexer import Lexer
 from pygments.token import Token
 
 from jaxtui.values.text import Line, Role, Span
@@ -23,9 +24,21 @@ _ROLES: dict[object, Role] = {
 }
 
 
+@functools.cache
+def lexer() -> Lexer:
+    """Making it takes a tenth of the app's start."""
+    from pygments.lexers.python import PythonLexer
+
+    return PythonLexer()
+
+
+def is_ready() -> bool:
+    return lexer.cache_info().currsize > 0
+
+
 def highlight(lines: Sequence[str]) -> list[Line]:
     rows: list[list[Span]] = [[]]
-    for _, token, text in PythonLexer().get_tokens_unprocessed("\n".join(lines) + "\n"):
+    for _, token, text in lexer().get_tokens_unprocessed("\n".join(lines) + "\n"):
         role: Role = next((_ROLES[t] for t in reversed(token.split()) if t in _ROLES), "plain")
         first, *others = text.split("\n")
         rows[-1].append((first, role))

@@ -41,7 +41,25 @@ def run(link: socket.socket, spools: Sequence[int] = (), attached_to: int | None
         from jaxtui.ui.attached import AttachedApp
 
         app = AttachedApp(channel, preferences, attached_to)
+    if attached_to is None:
+        _wait_for_a_stop(link)
     gc.freeze()
+    gc.set_threshold(20_000)  # Most of what the first paint makes stays.
     gc.enable()
     app.run()
     sys.exit(app.return_code or 1)  # A program that is still there never asks the app to end.
+
+
+def _wait_for_a_stop(link: socket.socket) -> None:
+    """Until then, the terminal may be another process's."""
+    from jaxtui.link.channel import readable
+    from jaxtui.ui.highlight import lexer
+
+    parent = os.getppid()
+    if not readable([link.fileno()], 0):
+        lexer()
+    while not readable([link.fileno()], 1.0):
+        if os.getppid() != parent:
+            os._exit(0)
+    if not link.recv(1, socket.MSG_PEEK):
+        os._exit(0)

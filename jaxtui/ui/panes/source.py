@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from jaxtui.link.messages import Annotation
-from jaxtui.ui.highlight import highlight
+from jaxtui.ui.highlight import highlight, is_ready
 from jaxtui.ui.lines import CursorView, width_of
 from jaxtui.values.render import brief, trouble
 from jaxtui.values.text import Line, Span, cell_width, fit, joined
 
-# A longer file is drawn plain at first, and in colour once a thread has lexed it.
+# A longer file, or the first, is drawn plain at first, and in colour once a thread has lexed it.
 _HIGHLIGHT_AT_ONCE = 300
+_AFTER_THE_PAINT = 0.05
 
 
 class SourcePane(CursorView):
@@ -35,10 +36,13 @@ class SourcePane(CursorView):
         moved = self._place != (source_id, lineno)
         self._place, self._note = (source_id, lineno), note
         if lines := self._unlexed.pop(source_id, None):
-            if len(lines) <= _HIGHLIGHT_AT_ONCE:
+            # Under test there is no first paint to hurry, and each screen must be final.
+            if len(lines) <= _HIGHLIGHT_AT_ONCE and (is_ready() or self.app.is_headless):
                 self._files[source_id] = highlight(lines)
             else:
-                threading.Thread(target=self._lex, args=(source_id, lines), daemon=True).start()
+                later = threading.Timer(_AFTER_THE_PAINT, self._lex, (source_id, lines))
+                later.daemon = True
+                later.start()
         self.resize_content(len(self._lines) or 1, self._widths.get(source_id, 0) + self._gutter)
         if moved:
             self.cursor = lineno - 1
