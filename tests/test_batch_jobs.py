@@ -116,6 +116,7 @@ def test_the_manual_leads_from_a_nan_in_a_batch_job_to_its_line(programs):
     header = done.stdout.splitlines()[0]
     assert done.returncode == 0 and "train.py:6 in loss: NaN" in header and header in page
     (programs.folder / "train.py").unlink()
+    assert programs.run(re.findall(r"```py\n(.*?)```", page, re.S)[1]).stdout.endswith("] 50\n")
     typed = re.findall(r"^\(jaxtui\) (.*)", page, re.M)
     answers = said_at(programs.dumps[0], *typed, "back", "tree")
     assert (

@@ -30,6 +30,7 @@ from tests.transforms import (
 X = np.array([1.0, 2.0], np.float32)
 
 
+WHOLE, EACH = [[1, 8]], [[1], [8]]
 TRANSFORMS = {
     "eager": (lambda f: f, WHOLE),
     "grad": (lambda f: jax.grad(summed(f)), WHOLE),

@@ -57,6 +57,3 @@ def sharded(f, **keywords):
 
 def once_in_while(f):
     return lambda x: lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, f(c[1])), (0, x))[1]
-
-
-WHOLE, EACH = [[1, 8]], [[1], [8]]

@@ -83,12 +83,11 @@ def judge(
     progress.stage("replaying the call", cost(call.program))
     program, verdict = call.program, Verdict()
     tape = Tape(program, call.arguments, Machine())
-    progress.stage("following it back")
     # The loss comes before its gradients, and they before the parameters.
     for output in sorted(
         bad, key=lambda output: program.producers.get(program.outputs[output], -1)
     ):
-        indices = _elements(np.asarray(tape.outputs[output]), bad[output], infs)
+        indices = _elements(np.asarray(tape.output(output)), bad[output], infs)
         findings = (_finding(call, tape, output, index, earlier) for index in indices)
         for finding in findings:
             if not finding.is_passing_through:
@@ -113,10 +112,10 @@ def _finding(call: Replayable, tape: Tape, output: int, index: Index, earlier: E
     trail = search(tape, output, index)
     while trail.argument and (found := earlier(call.arguments[trail.argument.operand])):
         tape = Tape(found[0].program, found[0].arguments, Machine())
-        if np.isfinite(np.asarray(tape.outputs[found[1]])[trail.argument.index]):
+        if np.isfinite(np.asarray(tape.output(found[1]))[trail.argument.index]):
             break
         call, more = found[0], search(tape, found[1], trail.argument.index)
-        is_spoilt = first_bad(np.asarray(tape.outputs[0])) is not None
+        is_spoilt = first_bad(np.asarray(tape.output(0))) is not None
         trail = Trail(trail.links + more.links, more.end, more.argument, is_spoilt)
     return Finding(output, index, trail, _blamed(trail, call), call)
 

@@ -12,6 +12,7 @@ from jaxtui.values.arrays import Array
 from jaxtui.values.summary import Index
 
 
+@jax.transfer_guard("allow")
 def bad_elements(values: Sequence[Any]) -> dict[int, tuple[Index, bool]]:
     """For each array that has one: its first NaN, or else its first inf, and whether it is NaN.
 
@@ -29,7 +30,9 @@ def bad_elements(values: Sequence[Any]) -> dict[int, tuple[Index, bool]]:
 
 
 def is_on_host(value: Any) -> bool:
-    return not isinstance(value, jax.Array) or next(iter(value.devices())).platform == "cpu"
+    if not isinstance(value, jax.Array) or "host" in (value.sharding.memory_kind or ""):
+        return True
+    return bool(next(iter(value.devices())).platform == "cpu")
 
 
 def _suspects(values: Sequence[Any]) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Checks each call's outputs, and stops where a new NaN was born."""
 
 import contextlib
+import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ from jaxtui.replay.retrace import marked_program
 from jaxtui.session import current_session
 from jaxtui.values.stop import Stop
 from jaxtui.values.summary import Index
-from jaxtui.values.text import error_text
+from jaxtui.values.text import error_text, printable
 
 NAN_TRIGGER = Trigger(on_device="a NaN is born", kind="nan")
 Bad = Mapping[int, tuple[Index, bool]]
@@ -132,8 +133,10 @@ class Hunter:
             with quiet_numerics():
                 call = _replayable(launch)
                 verdict = judge(call, indices, self._infs, self._earlier)
-                if verdict.finding:
-                    return self._with_variables(launch, results, call, verdict.finding, base)
+                if finding := verdict.finding:
+                    # The variables take longer than the line, which may be enough.
+                    with progress.shown(_birthplace(finding)):
+                        return self._with_variables(launch, results, call, finding, base)
             self.settle(verdict, call, habits)
             bad, why = {output: bad[output] for output in verdict.clean}, CLEAN
         except Exception as error:
@@ -212,6 +215,11 @@ def _replayable(launch: Launch) -> Replayable:
     return Replayable(
         launch.name, launch.program(), launch.arguments, launch.argument_name, launch.output_name
     )
+
+
+def _birthplace(finding: Finding) -> str:
+    line = finding.blamed and finding.blamed.op.site.line
+    return printable(f"born at {os.path.basename(line.filename)}:{line.lineno}") if line else ""
 
 
 def _word(bad: Bad) -> str:

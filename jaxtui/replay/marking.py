@@ -9,6 +9,8 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+import jax
+
 from jaxtui.capture.frames import running_frame
 from jaxtui.capture.layers.names import Names
 from jaxtui.engine.libraries import traits
@@ -36,7 +38,8 @@ def marking(is_repeated: bool = False, library_at: tuple[str, int] | None = None
     If it `is_repeated`, the next such block finds its jitted functions traced and compiled.
     """
     marker, before = _Marker(library_at), sys.gettrace()
-    with traced_apart("marks", 1 if is_repeated else next(_numbers)):
+    generation = 1 if is_repeated else next(_numbers)
+    with traced_apart("marks", generation), jax.check_tracer_leaks(False):  # We hold them a while.
         sys.settrace(marker.on_call)
         try:
             yield

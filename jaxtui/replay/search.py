@@ -125,7 +125,7 @@ class _Search:
         iterations: tuple[int, ...],
     ) -> Element | None:
         """Go on inside a body, which may not round as it did when it ran compiled."""
-        contents = machine.local(tape.outputs[output])
+        contents = machine.local(tape.output(output))
         at = first_bad(contents) if index is None or np.isfinite(contents[index]) else index
         if at is None:
             return self._blame_whole(here, None, machine)

@@ -12,36 +12,46 @@ SEGMENT_BYTES = 1 << 29
 
 
 class Tape:
-    """It holds one segment of the run, and for the others only what was alive at their start."""
+    """It runs only as far as it is asked to. Of earlier segments it holds what was alive at their
+    start, and computes the rest again."""
 
     def __init__(self, program: Program, arguments: Sequence[Any], machine: Machine) -> None:
         self.program, self._machine = program, machine
-        values = {slot: machine.spread(constant) for slot, constant in program.constants.items()}
-        values.update(zip(program.inputs, arguments, strict=True))
-        self._starts, self._alive = [0], [dict(values)]
-        held = 0
-        for position in range(len(program.ops)):
-            if held > SEGMENT_BYTES:
-                values = {
-                    s: x for s, x in values.items() if program.last_uses.get(s, 0) >= position
-                }
-                self._starts.append(position)
-                self._alive.append(dict(values))
-                held = 0
-            held += self._run(position, values)
-        self.outputs = [values[slot] for slot in program.outputs]
-        self._segment, self._values = len(self._starts) - 1, values
+        self._front = {slot: machine.spread(value) for slot, value in program.constants.items()}
+        self._front.update(zip(program.inputs, arguments, strict=True))
+        self._done = self._front_bytes = 0
+        self._starts, self._alive = [0], [dict(self._front)]
+        self._revisited: tuple[int, dict[int, Any]] = -1, {}
+
+    def output(self, number: int) -> Any:
+        slot = self.program.outputs[number]
+        while slot not in self._front:
+            self._advance()
+        return self._front[slot]
 
     def around(self, position: int) -> tuple[list[Any], list[Any]]:
-        """The operands and the results of an operation."""
+        """The operands and the results of an operation that has run."""
         segment = bisect.bisect_right(self._starts, position) - 1
-        if segment != self._segment:
-            self._segment, self._values = segment, dict(self._alive[segment])
-            end = [*self._starts, len(self.program.ops)][segment + 1]
-            for earlier in range(self._starts[segment], end):
-                self._run(earlier, self._values)
+        values = self._front if segment == len(self._starts) - 1 else self._values_of(segment)
         op = self.program.ops[position]
-        return [self._values[s] for s in op.inputs], [self._values[s] for s in op.outputs]
+        return [values[slot] for slot in op.inputs], [values[slot] for slot in op.outputs]
+
+    def _advance(self) -> None:
+        if self._front_bytes > SEGMENT_BYTES:
+            uses = self.program.last_uses
+            self._front = {s: x for s, x in self._front.items() if uses.get(s, -1) >= self._done}
+            self._starts.append(self._done)
+            self._alive.append(dict(self._front))
+            self._front_bytes = 0
+        self._front_bytes += self._run(self._done, self._front)
+        self._done += 1
+
+    def _values_of(self, segment: int) -> dict[int, Any]:
+        if self._revisited[0] != segment:
+            self._revisited = segment, dict(self._alive[segment])
+            for position in range(self._starts[segment], self._starts[segment + 1]):
+                self._run(position, self._revisited[1])
+        return self._revisited[1]
 
     def _run(self, position: int, values: dict[int, Any]) -> int:
         op = self.program.ops[position]

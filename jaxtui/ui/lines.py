@@ -37,12 +37,16 @@ def wrap(line: Line, width: int) -> list[Line]:
     rows: list[list[Span]] = [[]]
     room = width
     for text, role in line:
-        if cell_len(text) > room:
-            head = chop_cells(text, room)[0] if room > 1 else ""
+        start = 0
+        while cell_len(head := text[start : start + 2 * width + 1]) > room:
+            head = chop_cells(head, room)[0] if room > 1 else "" if rows[-1] else head[0]
+            # Between words if that wastes little, so that no number is cut in two.
+            if (space := head.rfind(" ") + 1) > max(len(head) - 24, 0):
+                head = head[:space]
             rows[-1].append((head, role))
-            rows += [[(piece, role)] for piece in chop_cells(text[len(head) :], width)]
-        else:
-            rows[-1].append((text, role))
+            rows.append([])
+            start, room = start + len(head), width
+        rows[-1].append((text[start:], role))
         room = width - width_of(rows[-1])
     return list(rows)
 
