@@ -16,6 +16,7 @@ from jaxtui.values.summary import Histogram, Spread, Summary, unravel
 # XLA reserves a branch's temporaries on every call, taken or not, so they must stay small.
 _CHUNK = 1 << 20
 _LEAST_OCTAVE, _OCTAVES = -150, 280
+_QUICK_FROM = 1 << 15
 PARTS = 7
 """How many arrays `describe` returns."""
 
@@ -40,6 +41,30 @@ def moments(array: Any, counted: Any = True) -> tuple[Any, Any]:
     mean = scaled.sum() / size
     variance = (jnp.where(finite, scaled - mean, 0) ** 2).sum() / size
     return jnp.stack([*counts, exponent]), jnp.stack([low, high, mean, jnp.sqrt(variance)])
+
+
+def quick_moments(array: Any) -> tuple[Any, Any]:
+    """The same. On a CPU, ordinary values skip the masks, which take most of the time.
+
+    A GPU fuses the masks, and would have to wait for the host to choose a branch.
+    """
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    if not is_float or not _QUICK_FROM <= array.size < 2**31 or jax.default_backend() != "cpu":
+        return moments(array)
+    values = _real(array)
+    low, high, mean = values.min(), values.max(), values.sum() / array.size
+
+    def unmasked() -> tuple[Any, Any]:
+        zeros = (values == 0).sum(dtype=jnp.int32)
+        deviation = jnp.sqrt(((values - mean) ** 2).sum() / array.size)
+        counts = jnp.stack([jnp.int32(array.size), zeros * 0, zeros * 0, zeros, zeros * 0])
+        return counts, jnp.stack([low, high, mean, deviation])
+
+    # In this range no square overflows, and none that matters underflows.
+    largest = jnp.maximum(-low, high)
+    is_ordinary = jnp.isfinite(mean) & (largest > 1e-10) & (largest < 1e10)
+    found: tuple[Any, Any] = jax.lax.cond(is_ordinary, unmasked, lambda: moments(array))
+    return found
 
 
 def merge(parts: Sequence[tuple[Array, Array]]) -> Summary:

@@ -62,4 +62,4 @@ class _Reporter:
 
 @jax.jit
 def _moments(array: Any) -> tuple[Any, Any]:
-    return device_stats.moments(array)
+    return device_stats.quick_moments(array)
