@@ -69,6 +69,8 @@ def quick_moments(array: Any) -> tuple[Any, Any]:
 
 def merge(parts: Sequence[tuple[Array, Array]]) -> Summary:
     """Combine the moments of chunks, lanes or the leaves of a pytree."""
+    if len(parts) == 1 and parts[0][0].size == 5:
+        return _summary_of_one(*parts[0])
     counts = np.concatenate([np.reshape(c, (-1, 5)) for c, _ in parts]).astype(np.int64)
     measures = np.concatenate([np.reshape(m, (-1, 4)) for _, m in parts]).astype(np.float64)
     finite, nan, inf, zeros = map(int, counts[:, :4].sum(axis=0))
@@ -82,6 +84,15 @@ def merge(parts: Sequence[tuple[Array, Array]]) -> Summary:
         low, high = float(measures[:, 0].min()), float(measures[:, 1].max())
         spread = Spread(low, high, math.ldexp(mean, top), math.ldexp(deviation, top), zeros)
     return Summary(len(parts), finite + nan + inf, nan=nan, inf=inf, spread=spread)
+
+
+def _summary_of_one(counts: Array, measures: Array) -> Summary:
+    """The compiled step waits for this, and NumPy would take ten times as long."""
+    finite, nan, inf, zeros, exponent = counts.ravel().tolist()
+    low, high, *scaled = measures.ravel().tolist()
+    mean, deviation = (math.ldexp(measure, exponent) for measure in scaled)
+    spread = Spread(low, high, mean, deviation, zeros) if finite else None
+    return Summary(1, finite + nan + inf, nan=nan, inf=inf, spread=spread)
 
 
 def describe(array: Any) -> list[Any]:
