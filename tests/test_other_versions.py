@@ -157,3 +157,36 @@ def test_an_error_of_xla_keeps_its_text_after_q(programs):
             print("caught", "division by zero" in str(error))
     """)
     assert "caught True" in run.stdout
+
+
+def test_a_fault_in_a_callback_of_ours_is_reported(monkeypatch, capsys):
+    def step(x):
+        x = jaxtui.watch(x * 2, "x")
+        x = jaxtui.breakpoint(token=x)
+        return x + 1
+
+    monkeypatch.setattr("jaxtui.capture.notices.device_at", None)
+    monkeypatch.setattr("jaxtui.capture.device_stats.merge", None)
+    with testing.collect_stops() as stops:
+        assert jax.jit(step)(2.0) == 5
+    assert not stops and capsys.readouterr().err.count("The program goes on.") == 2
+
+
+def test_a_stop_needs_no_cpu_among_the_platforms(programs):
+    program = """
+    import jaxtui
+    from jax._src import xla_bridge
+    xla_bridge.register_backend_factory("other", xla_bridge.make_cpu_client)
+    jax.device_count = lambda platform=None: 1  # Its devices still call themselves CPUs.
+
+    @jax.jit
+    def step(x, key):
+        y = jaxtui.watch(x * 2, "y")
+        jaxtui.breakpoint()
+
+    step(jnp.ones(3), jax.random.key(0))
+    """
+    typed = ["p jax.devices('cpu')", "p jnp.sum(y) + jax.random.randint(key, (), 1, 2)", "c"]
+    run = programs.run(program, typed=typed, env={"JAX_PLATFORMS": "other"})
+    assert "Unknown backend cpu" in run.stdout and "Array(7., dtype=float32)" in run.stdout
+    assert run.returncode == 0

@@ -1,5 +1,6 @@
 """Sends the statistics of arrays to the host, from wherever they are computed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,11 @@ from jaxtui.capture import device_stats
 from jaxtui.jax_internals.host_call import call_host
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.probe import Lowering, bind_probe
+from jaxtui.link.output import warn
 from jaxtui.values.summary import Summary
+from jaxtui.values.text import error_text
+
+_warn_once = functools.cache(warn)
 
 Receiver = Callable[[Summary, int, object], None]
 """Gets the summary, the device's position, and the launch, or None in eager code."""
@@ -47,7 +52,11 @@ class _Reporter:
         receipt = [] if where.placement.automatic_axes else [np.array(True)]
 
         def on_host(position: Any, counts: Any, measures: Any) -> Sequence[Any]:
-            self.receive(device_stats.merge([(counts, measures)]), int(position), launches.current)
+            try:
+                summary = device_stats.merge([(counts, measures)])
+                self.receive(summary, int(position), launches.current)
+            except Exception as error:
+                _warn_once(f"could not keep statistics ({error_text(error)}). The program goes on.")
             return receipt
 
         # Each argument of a callback has its price, so all leaves travel as two.

@@ -107,18 +107,25 @@ class StopProbe:
         receipt = [np.array(True)] * where.follows_receipt
         unchanged = [*returned[:count], *receipt]
 
-        def on_host(position: Array, condition: Array, *packed: Array) -> Sequence[Any]:
-            if current_session().is_off:
-                return [*packed[:count], *receipt]
+        def receive(position: int, condition: Array, packed: Sequence[Array]) -> _Call:
             copies = [np.asarray(host_copy(array)) for array in packed]
-            arrival = self._arrival(batch, shipment, copies, shardings)
             origin = find_origin(sys._getframe())
-            device = notices.device_at(placement, int(position))
-            caller = origin.caller or launches.caller()
             warnings = notices.about_long_pauses(placement.platform, placement.count)
-            call = _Call(arrival, condition, origin, device, caller, executable, can_edit, warnings)
-            self._stop(replace(call, launch=launches.current, position=int(position)))
-            return [*arrival.arrays[:count], *receipt]
+            return _Call(
+                self._arrival(batch, shipment, copies, shardings), condition, origin,
+                notices.device_at(placement, position), origin.caller or launches.caller(),
+                executable, can_edit, warnings, launches.current, position,
+            )  # fmt: skip
+
+        def on_host(position: Array, condition: Array, *packed: Array) -> Sequence[Any]:
+            call = None
+            with faults_reported():
+                if not current_session().is_off:
+                    call = receive(int(position), condition, packed)
+            if call is None:
+                return [*packed[:count], *receipt]
+            self._stop(call)
+            return [*call.arrival.arrays[:count], *receipt]
 
         def call() -> list[Any]:
             arguments = [condition, *shipment.pack(arrays)]
