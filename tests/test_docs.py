@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -48,6 +49,13 @@ def test_each_demo_stops_once(demo, cause):
     with testing.collect_stops() as stops:
         runpy.run_path(str(ROOT / "demos" / f"{demo}.py"), run_name="__main__")
     assert [cause in stop.header for stop in stops] == [True]
+
+
+def test_numpy_alone_reads_a_dump_as_the_manual_says(programs):
+    shutil.copy(ROOT / "tests" / "data" / "version_1.jaxtui", programs.folder / "nan.jaxtui")
+    code = re.search(r"```py\n(.*?)```", (ROOT / "docs" / "dump-format.md").read_text(), re.S)[1]
+    done = programs.run(code, "print(logs.dtype)")
+    assert done.stdout.startswith("Stopped at") and done.stdout.endswith("bfloat16\n")
 
 
 def test_the_nan_hunt_finds_its_norm(programs):

@@ -1,6 +1,7 @@
 """When a NaN stops the program and when it does not; what the stop and `find_nan` tell."""
 
 import logging
+import os
 import random
 import sys
 
@@ -15,7 +16,7 @@ from flax import linen, nnx
 
 import jaxtui
 from jaxtui import testing
-from jaxtui.replay import checks, hunter
+from jaxtui.replay import checks, hunter, progress
 from tests.helpers import Talk, press, stops_of
 
 GOOD, BAD = np.array([1.0, 2.0], np.float32), np.array([1.0, -2.0], np.float32)
@@ -239,6 +240,29 @@ def test_the_check_of_outputs(monkeypatch, dtype, on_host):
     large = jnp.full(3, jnp.finfo(dtype).max, dtype)
     values = [large, large.at[2].set(jnp.nan), jnp.arange(3), large[:0], jnp.array([[0, -jnp.inf]])]
     assert checks.bad_elements(values) == {1: ((2,), True), 4: ((0, 1), False)}
+
+
+def test_what_cannot_be_replayed_is_never_called_clean():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("d",))
+    eager = jax.shard_map(logs, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    origin = jaxtui.find_nan(eager, BAD)
+    assert origin.operation is None and "`shard_map` that is not inside `jit`" in str(origin)
+    (stop,) = stops_of(jaxtui.stop_on_nan(jax.pmap(logs)), BAD[None])
+    assert stop.reason == "NaN from log" or "before jax 0.8" in stop.notices[0]
+
+
+def test_a_terminal_gets_a_progress_bar(monkeypatch, capfd):
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    monkeypatch.setattr(progress, "_INTERVAL", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    jaxtui.find_nan(logs, BAD)
+    assert capfd.readouterr().err == ""
+    monkeypatch.setattr("os.isatty", lambda descriptor: True)
+    monkeypatch.setattr("os.get_terminal_size", lambda *_: os.terminal_size((100, 24)))
+    stops_of(guarded(logs), BAD)
+    drawn = capfd.readouterr().err
+    assert "━ NaN in logs: replaying the call" in drawn and "born at test_nan_guard.py" in drawn
+    assert drawn.endswith("\r\x1b[K")
 
 
 def test_find_nan_opens_no_ui():

@@ -254,6 +254,16 @@ def test_a_bad_loss_is_blamed_on_the_forward_pass_even_if_only_gradients_are_ret
     assert not found(jax.grad(function), X).backward
 
 
+def test_a_missing_target_that_is_masked_too_late_is_blamed_on_its_gradient():
+    def loss(x, targets):
+        errors = (x - targets) ** 2  # born
+        return jnp.where(jnp.isnan(targets), 0, errors).mean()
+
+    stop = found(jax.grad(loss), X, np.array([1, np.nan, 1, 1], np.float32))
+    assert stop.backward and "the argument targets at [1]" in stop.notices[0]
+    assert "`where` drops" in stop.notices[1]
+
+
 def test_the_lane_is_found_whichever_axis_is_mapped():
     square = np.ones((3, 3), np.float32)
     square[0, 2] = -1

@@ -182,6 +182,17 @@ def test_under_disable_jit_loops_are_stepped_live():
     assert (talk.answers[-1], float(talk.result), sys.gettrace()) == ("(1.0, 2.0)", 6, None)
 
 
+def test_a_live_step_enters_a_library_only_if_asked():
+    def apply(layer):
+        jaxtui.breakpoint()
+        y = layer(X)
+        return y
+
+    layer = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    for command, function in [("s", "apply"), ("s lib", "__call__")]:
+        assert Talk(["n", command], apply, layer).stops[-1].place.function == function
+
+
 def test_without_the_flag_a_compiled_stop_says_how():
     assert "jaxtui run --step" in Talk(["n"], jax.jit(compute), X).answers[0]
 

@@ -13,6 +13,10 @@ After = Callable[[str, Sequence[Any], Callable[[], Launch]], None]
 """Gets a call's name, its results, and a way to its launch."""
 
 
+def is_old_pmap(function: object) -> bool:
+    return type(function).__name__ == "PmapFunction" or hasattr(function, "_is_old_pmap")
+
+
 def watch(after: After) -> None:
     if getattr(getattr(config, "pmap_shmap_merge", None), "value", True):
         return
@@ -38,7 +42,7 @@ def watch(after: After) -> None:
                 after(name, jax.tree.leaves(results), launch)
             return results
 
-        call.lower = mapped.lower  # type: ignore[attr-defined]
+        vars(call).update(lower=mapped.lower, _is_old_pmap=True)
         return call
 
     jax.pmap = pmap

@@ -125,7 +125,12 @@ def _blamed(trail: Trail, call: Replayable) -> Link | None:
     first_nan = next((link for link in links if link.is_nan), None)
     if trail.argument:
         came_as = np.asarray(call.arguments[trail.argument.operand])[trail.argument.index]
-        return None if np.isnan(came_as) else first_nan
+        if not np.isnan(came_as):
+            return first_nan
+        # A missing value that `where` keeps out of the loss is not to blame. Its gradient is.
+        backward = next((link for link in links if link.op.site.is_backward), None)
+        is_masked = backward and backward.has_dropped_gradient and not trail.spoils_the_loss
+        return backward if is_masked else None
     if trail.end in ("made", "whole"):
         # `log(mask)` is a mask too.
         is_mask = links[0].op.name == "log" and first_nan and causes.is_masked_row(first_nan)

@@ -1,7 +1,6 @@
 """Knows the usual ways to a NaN, and their fixes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,6 @@ _DIVERGED = (
     " rate, or clip the gradients."
 )
 _GROWING = ("mul", "add", "add_any", "dot_general", "integer_pow", "square", "reduce_sum")
-_SEARCH_DEPTH = 6
 
 
 def is_masked_row(link: Link) -> bool:
@@ -48,7 +46,7 @@ def is_masked_row(link: Link) -> bool:
 
 def is_slope(link: Link) -> bool:
     """Whether the forward pass computes this only for the gradient of a root."""
-    return link.op.name == "div" and _is_near(link, 1, "sqrt", depth=1) and link.terms[0] == 0.5
+    return link.op.name == "div" and link.comes_from(1, "sqrt") and link.terms[0] == 0.5
 
 
 def hint(blamed: Link, links: Sequence[Link]) -> str:
@@ -56,12 +54,12 @@ def hint(blamed: Link, links: Sequence[Link]) -> str:
     name, terms = blamed.op.name, blamed.terms
     backward = next((link for link in links if link.op.site.is_backward), None)
     zero = next((i for i in reversed(range(len(terms))) if terms[i] == 0), None)
-    is_root = zero is not None and _is_near(blamed, zero, "sqrt", depth=1)
+    is_root = zero is not None and blamed.comes_from(zero, "sqrt")
     is_root |= zero is not None and name in ("rsqrt", "pow")
     function = next((f for f in _ROOTS if f in blamed.op.site.functions), "sqrt")
     if backward and is_root and function != "sqrt":
         return _ROOT.format(f"`{function}`", _ROOTS[function])
-    if backward and _has_dropped_gradient(backward):
+    if backward and backward.has_dropped_gradient:
         return _WHERE
     if backward and is_root:
         return _ROOT.format("a square root", _ROOTS[function])
@@ -81,25 +79,6 @@ def hint(blamed: Link, links: Sequence[Link]) -> str:
     if name in ("log", "log1p", "sqrt", "rsqrt", "acos", "asin", "atanh", "acosh", "pow"):
         return _DOMAIN.format(f"`{name}`")
     return _OUTSIDE if name == "gather" else ""
-
-
-def _has_dropped_gradient(link: Link) -> bool:
-    return link.op.name in ("mul", "div") and any(
-        term == 0 and _is_near(link, operand, "select_n", _SEARCH_DEPTH, backward=True)
-        for operand, term in enumerate(link.terms)
-    )
-
-
-def _is_near(link: Link, operand: int, name: str, depth: int, backward: bool = False) -> bool:
-    """Whether an operation of this name is among the last that led to an operand."""
-    slots: Any = [link.op.inputs[operand]]
-    for _ in range(depth):
-        ops = [op for op in map(link.program.producer, slots) if op]
-        ops = [op for op in ops if op.site.is_backward or not backward]
-        if any(op.name == name for op in ops):
-            return True
-        slots = {slot for op in ops for slot in op.inputs}
-    return False
 
 
 def _feeds(link: Link, operand: int, name: str) -> bool:

@@ -19,6 +19,7 @@ from jaxtui.engine.triggers import STEP
 from jaxtui.jax_internals import interception, tracing
 from jaxtui.jax_internals.cache_keys import traced_apart
 from jaxtui.jax_internals.eager_trace import Recorder, is_recorded
+from jaxtui.jax_internals.old_pmap import is_old_pmap
 from jaxtui.jax_internals.probe import bind_probe
 from jaxtui.jax_internals.programs import Unreplayable, as_type
 from jaxtui.link.output import warn
@@ -56,6 +57,7 @@ def find_nan(
 def stop_on_nan(function: Function) -> Function:
     _check(function, "stop_on_nan")
     hunter, habits = Hunter(infs=False), Habits()
+    is_jitted = hasattr(function, "lower") and not is_old_pmap(function)
     guard.start()
 
     @functools.wraps(function, updated=())
@@ -65,7 +67,7 @@ def stop_on_nan(function: Function) -> Function:
         if tracing.is_staging():
             bind_probe(Guarded(hunter), True, [])
             return function(*args, **kwargs)
-        if hasattr(function, "lower") and not jax.config.values["jax_disable_jit"]:
+        if is_jitted and not jax.config.values["jax_disable_jit"]:
             with guard.guarding(guard.Policy(hunter)), traced_apart("guard"):
                 return function(*args, **kwargs)
         if tracing.is_transformed():

@@ -126,7 +126,8 @@ def _source_of(finding: Finding) -> list[str]:
     if element := finding.trail.argument:
         name = finding.call.argument_name(element.operand)
         return [f"It comes in with {name} of {finding.call.name}{wording.at(element.index)}."]
-    return ["It starts as a constant."] if finding.trail.end.endswith("constant") else []
+    is_constant = finding.trail.end.endswith("constant")
+    return ["It starts as a constant, or in an array that the function closes over."] * is_constant
 
 
 def _reason(finding: Finding, link: Link) -> str:
@@ -144,11 +145,12 @@ def _description(finding: Finding, link: Link) -> str:
     is_slope = link.op.site.is_backward or (finding.is_backward and causes.is_slope(link))
     parts = [("In the gradient, " if is_slope else "") + wording.operation(link)]
     first_nan = next((one for one in finding.links if one.is_nan), link)
-    if first_nan is not link:
+    if not link.is_nan and first_nan is not link:
         parts.append(f"later {wording.operation(first_nan)}")
     if element := finding.trail.argument:
         name = finding.call.argument_name(element.operand)
-        parts.append(f"the inf came in with the argument {name}{wording.at(element.index)}")
+        word = wording.word_for(np.asarray(finding.call.arguments[element.operand])[element.index])
+        parts.append(f"the {word} came in with the argument {name}{wording.at(element.index)}")
     if finding.trail.end == "whole":
         reason = "rounds differently one step at a time" if link.op.bodies else "cannot be entered"
         parts.append(f"{link.op.name} {reason}, so it is blamed as a whole")

@@ -1,7 +1,7 @@
 """Follows one NaN or inf of a program's output back to where it came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxtui.values.summary import Index, unravel
 # A value that moves along a carry, one element a step, would take a run of the loop for each.
 _JUMPS_BY_ELEMENT = 12
 _MAX_JUMPS = 40
+_SELECT_DEPTH = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,29 @@ class Link:
     @property
     def is_nan(self) -> bool:
         return bool(np.isnan(self.value))
+
+    @property
+    def has_dropped_gradient(self) -> bool:
+        """It works on the zero gradient of a value that `where` did not choose."""
+        is_product = self.op.site.is_backward and self.op.name in ("mul", "div")
+        return is_product and any(
+            term == 0 and self.comes_from(operand, "select_n", _SELECT_DEPTH)
+            for operand, term in enumerate(self.terms)
+        )
+
+    def comes_from(self, operand: int, name: str, depth: int = 1) -> bool:
+        """Whether an operation of this name is among the last that led to an operand.
+
+        Beyond the very last, only those of the backward pass count.
+        """
+        slots = {self.op.inputs[operand]}
+        for _ in range(depth):
+            found = filter(None, map(self.program.producer, slots))
+            ops = [op for op in found if depth == 1 or op.site.is_backward]
+            if any(op.name == name for op in ops):
+                return True
+            slots = {slot for op in ops for slot in op.inputs}
+        return False
 
 
 @dataclass
@@ -110,7 +134,10 @@ class _Search:
         is_turning = source is None or is_nan != np.isnan(
             source.machine.local(values[source.operand])[source.index]
         )
-        self._trail.links.append(here.link(index, machine, dependence.terms, is_turning))
+        link = here.link(index, machine, dependence.terms, keeps_arrays=True)
+        if not (is_turning or link.has_dropped_gradient):
+            link = replace(link, operands=(), result=None)
+        self._trail.links.append(link)
         if source is None and op.is_opaque:
             self._trail.end = "whole"
         return source
