@@ -142,6 +142,12 @@ def test_the_inf_of_the_call_before_is_followed():
     assert stop.reason == "NaN from exp, which made inf" and "an earlier call" in stop.notices[0]
     assert stop.locals["centred"].tolist() == [-0.5, 0.5]
 
+    def keeps_its_inf(x):
+        return jnp.exp(x * 60), (x - x).sum()
+
+    step = guarded(keeps_its_inf)
+    assert len(stops_of(lambda: step(step(step(GOOD)[0])[0]))) == 1
+
 
 def test_a_nan_that_is_only_passed_on_is_no_stop(capsys):
     step = guarded(lambda x: (x[::-1], jnp.where(x > 1, x, jnp.nan), logs(x[0])))
@@ -248,7 +254,7 @@ def test_what_cannot_be_replayed_is_never_called_clean():
     origin = jaxtui.find_nan(eager, BAD)
     assert origin.operation is None and "`shard_map` that is not inside `jit`" in str(origin)
     (stop,) = stops_of(jaxtui.stop_on_nan(jax.pmap(logs)), BAD[None])
-    assert stop.reason == "NaN from log" or "before jax 0.8" in stop.notices[0]
+    assert stop.reason == "NaN from log" or "cannot see" in stop.notices[0]
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch, capfd):

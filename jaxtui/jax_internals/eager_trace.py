@@ -76,10 +76,6 @@ class Recorder(core.EvalTrace):
 
     process_custom_vjp_call = process_custom_jvp_call
 
-    def process_map(self, *given: Any, **keywords: Any) -> Any:
-        self._failure = Unreplayable("before jax 0.8, a `pmap` needs `jaxtui run --nans`")
-        return core.eval_trace.process_map(*given, **keywords)
-
     def process_shard_map(self, *given: Any, **keywords: Any) -> Any:
         self._failure = Unreplayable("it has a `shard_map` that is not inside `jit`")
         with core.set_current_trace(core.eval_trace):

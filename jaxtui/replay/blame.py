@@ -40,6 +40,8 @@ class Finding:
     """None if it came with the argument."""
     call: Replayable
     """The one in which the trail ends."""
+    carried_in: int | None = None
+    """The argument that the trail leads through, if that is an earlier call."""
 
     @property
     def links(self) -> list[Link]:
@@ -109,7 +111,8 @@ def _elements(contents: Any, known: Index, infs: bool) -> list[Index]:
 
 
 def _finding(call: Replayable, tape: Tape, output: int, index: Index, earlier: Earlier) -> Finding:
-    trail = search(tape, output, index)
+    trail, first = search(tape, output, index), call
+    argument = trail.argument.operand if trail.argument else None
     while trail.argument and (found := earlier(call.arguments[trail.argument.operand])):
         tape = Tape(found[0].program, found[0].arguments, Machine())
         if np.isfinite(np.asarray(tape.output(found[1]))[trail.argument.index]):
@@ -117,7 +120,8 @@ def _finding(call: Replayable, tape: Tape, output: int, index: Index, earlier: E
         call, more = found[0], search(tape, found[1], trail.argument.index)
         is_spoilt = first_bad(np.asarray(tape.output(0))) is not None
         trail = Trail(trail.links + more.links, more.end, more.argument, is_spoilt)
-    return Finding(output, index, trail, _blamed(trail, call), call)
+    carried_in = None if call is first else argument
+    return Finding(output, index, trail, _blamed(trail, call), call, carried_in)
 
 
 def _blamed(trail: Trail, call: Replayable) -> Link | None:

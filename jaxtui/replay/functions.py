@@ -163,7 +163,8 @@ def _stop_if_bad(run: _Run, hunter: Hunter, habits: Habits) -> None:
             found, verdict = _explain(
                 run, bad, replace(base, context=(f"call {number} of {run.name}",))
             )
-        if verdict.harmless and not (verdict.finding or verdict.clean):
+        is_seen = all(f.trail.links or f.trail.argument for f in verdict.harmless)
+        if verdict.harmless and is_seen and not (verdict.finding or verdict.clean):
             hunter.settle(verdict, verdict.harmless[0].call, habits)
         else:
             hunter.show(found, habits, arguments)

@@ -43,7 +43,7 @@ class Habits:
 
     harmless_outputs: set[int] = field(default_factory=set)
     harmless_inputs: set[int] = field(default_factory=set)
-    """They held NaNs that had nothing to do with the last one that was reported."""
+    """Their NaNs and infs were not what the last reported NaN was carried in by."""
     breakpoint: Breakpoint | None = None
 
 
@@ -97,16 +97,19 @@ class Hunter:
         }
         if not wanted or (habits.breakpoint and not habits.breakpoint.enabled):
             return {}
-        is_old = self._has_reported and self._bad_inputs(arguments) - habits.harmless_inputs
-        return {} if is_old else wanted
+        if not self._has_reported:
+            return wanted
+        # Until this function has been reported, an inf in its arguments may well be a mask.
+        counts_inf = self._infs or habits.breakpoint is not None
+        spoilt = {i for i, (_, is_nan) in bad_elements(arguments).items() if is_nan or counts_inf}
+        return {} if spoilt - habits.harmless_inputs else wanted
 
     def show(self, found: Report | None, habits: Habits, arguments: Sequence[Any]) -> None:
         if found is None:
             return
         self._has_reported = True
-        habits.harmless_inputs = (
-            set() if found.origin.operation is None else self._bad_inputs(arguments)
-        )
+        innocent = bad_elements(arguments) if found.origin.operation else ()
+        habits.harmless_inputs = {i for i in innocent if i != found.carried_in}
         place = found.stop.place
         habits.breakpoint = current_session().breakpoints.at(
             place.filename, place.lineno, NAN_TRIGGER
@@ -182,9 +185,6 @@ class Hunter:
                     program = None if kept.launch.traits.has_io else marked.get(kept.launch.traits)
                     return replace(call, program=program or call.program), position
         return None
-
-    def _bad_inputs(self, arguments: Sequence[Any]) -> set[int]:
-        return {i for i, (_, is_nan) in bad_elements(arguments).items() if is_nan or self._infs}
 
     def _forget_the_dead(self) -> None:
         for queue in (self._halves, self._made_inf):
