@@ -86,3 +86,28 @@ def test_a_quick_call_keeps_no_argument_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("argument", ["x", "x @ x"], ids=["this thread", "XLA's thread"])
+def test_q_ends_a_long_quick_call(programs, argument):
+    program = f"""
+    import jaxtui
+
+    @jax.jit
+    def loop(x, length):
+        def body(i, total):
+            jaxtui.breakpoint(i == 5)
+            return total + 1
+        return jax.lax.fori_loop(0, length, body, x)
+
+    x = jnp.eye(600)
+    try:
+        for length in (1, 1, 1, 1, 10**9):
+            loop({argument}, length)
+        print("went on")
+    finally:
+        print("finally ran")
+    """
+    run = programs.run(program, typed=["up", "up", "p length", "q"])
+    assert run.returncode == 0 and "1000000000" in run.stdout
+    assert run.stdout.endswith("(jaxtui) \nfinally ran\n")
