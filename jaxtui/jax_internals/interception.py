@@ -24,7 +24,7 @@ from jaxtui.jax_internals.programs import (
     jaxprs_within,
 )
 from jaxtui.jax_internals.sites import Site
-from jaxtui.jax_internals.tracing import is_jax_frame
+from jaxtui.jax_internals.tracing import is_jax_frame, stages
 from jaxtui.values.running import locals_of, stack_from
 
 _this_thread = threading.local()
@@ -176,7 +176,7 @@ def _launch(impl: Any, handler: Handler, *arguments: Any, **params: Any) -> Any:
     site = Site.here()
     launch = Launch(params["jaxpr"], params["name"], arguments, traits, site, execute, answers)
     if wanted is not None:
-        if wanted in ("", launch.name) and core.trace_state_clean():
+        if wanted in ("", launch.name) and not stages(stack_from(sys._getframe())):
             raise _Traced(launch)
         return impl(*arguments, **params)  # It is evaluated while the function is traced.
     results = handler(launch)
