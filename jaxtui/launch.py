@@ -10,6 +10,7 @@ from traceback import walk_tb
 from types import ModuleType, TracebackType
 
 from jaxtui.capture import lines
+from jaxtui.jax_internals.needs import Part, works
 
 
 def run_module(name: str, arguments: list[str]) -> None:
@@ -58,7 +59,12 @@ def report_errors(post_mortem: bool) -> None:
             if traceback and traceback.tb_frame.f_code is lines.compile_file.__code__:
                 traceback = None  # A syntax error in the script.
         try:
-            if post_mortem and isinstance(error, Exception) and _has_run(traceback):
+            if (
+                post_mortem
+                and isinstance(error, Exception)
+                and _has_run(traceback)
+                and works(Part.STOPS)
+            ):
                 from jaxtui.capture.post_mortem import show_uncaught
 
                 show_uncaught(error.with_traceback(traceback))

@@ -17,7 +17,8 @@ settings.load_profile("seeded")
 # These lean on JAX's internals, and CI runs them on its oldest and newest versions too.
 FACING_JAX = (
     "budget", "captured_frames", "dropin_capture", "lanes", "layers", "nan_guard", "nan_origins",
-    "own_capture", "post_mortem", "quitting", "stepping", "token", "watch",
+    "other_versions", "own_capture", "post_mortem", "quick_launch", "quick_moments", "quitting",
+    "stepping", "token", "watch",
 )  # fmt: skip
 
 

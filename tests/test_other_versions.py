@@ -177,7 +177,6 @@ def test_a_stop_needs_no_cpu_among_the_platforms(programs):
     import jaxtui
     from jax._src import xla_bridge
     xla_bridge.register_backend_factory("other", xla_bridge.make_cpu_client)
-    jax.device_count = lambda platform=None: 1  # Its devices still call themselves CPUs.
 
     @jax.jit
     def step(x, key):

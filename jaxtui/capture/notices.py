@@ -56,5 +56,5 @@ def about_long_pauses(platform: str, devices: int) -> tuple[str, ...]:
 
 
 def named(device: Any) -> Device:
-    is_one_of_several = jax.device_count(device.platform) > 1
+    is_one_of_several = device.client.device_count() > 1
     return Device(f"{device.platform}:{device.id}", device.id if is_one_of_several else None)
