@@ -12,6 +12,8 @@ demo: $(INSTALLED)
 	$(BIN)/python demos/train_nnx.py
 
 test: $(INSTALLED)
+	@# Many tests start a process, and PYTHONDONTWRITEBYTECODE would have each compile the package.
+	$(BIN)/python -m compileall -q jaxtui
 	$(BIN)/python -m pytest -n 2 $(TESTS)
 
 lint: $(INSTALLED)

@@ -65,7 +65,8 @@ def test_open_gives_the_app_without_the_code_or_flax(finished):
     programs, _ = finished
     terminal = programs.in_terminal(command=f'python -c "{WITHOUT_FLAX}" open jaxtui-dumps')
     terminal.wait_for("logs = jnp.log(jaxtui.watch", in_app=True)
-    assert "◀ 1/10 ▶" in terminal.text and "History" in terminal.text
+    terminal.wait_for("History")  # The rest of the screen may come in a later read.
+    assert "◀ 1/10 ▶" in terminal.text
     terminal.type("p 100 * (x @ self.linear.kernel).sum()\r")
     terminal.wait_for("Array(-300., dtype=float32)")
     terminal.type("c\r")

@@ -189,6 +189,8 @@ def test_a_live_step_enters_a_library_only_if_asked():
         return y
 
     layer = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    with jaxtui.layers():
+        layer(X)  # From now on a hook is around its call.
     for command, function in [("s", "apply"), ("s lib", "__call__")]:
         assert Talk(["n", command], apply, layer).stops[-1].place.function == function
 

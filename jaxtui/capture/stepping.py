@@ -85,8 +85,11 @@ class _Stepper:
     def wants(self, frame: FrameType) -> bool:
         if is_hidden(frame.f_code.co_filename) or tracing.is_staging():
             return False
-        is_asked = self.motion.library and frame.f_back is self.frame
-        return _is_own(frame) or is_asked
+        if _is_own(frame) or not self.motion.library:
+            return _is_own(frame)
+        # `--layers` puts frames of ours around a module's call.
+        callers = visible_frames(frame.f_back, frame.f_code.co_name == "__call__")
+        return callers[:1] == [self.frame]
 
     def on_event(self, frame: FrameType, event: str, value: Any) -> None:
         was_raising, self._raising = self._raising, frame if event == "exception" else None
