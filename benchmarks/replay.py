@@ -146,7 +146,7 @@ def recording():
     began = time.perf_counter()
     with session_replaced(Session(show)):
         jaxtui.record(train_step)(*arguments, 1.0)
-    train_step(*arguments, 1.0)
+    jax.block_until_ready(train_step(*arguments, 1.0))
     return times | {"healthy": seconds(lambda: train_step(*arguments, 1.0))}
 
 

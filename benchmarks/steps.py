@@ -17,14 +17,16 @@ BARE = "the bare step"
 NEVER, NEVER_NAN, IDIOM = "`breakpoint(isnan(loss))`", '`breakpoint("nan")`', "the `lax.cond` idiom"
 WATCH, LAYERS, NANS = "`watch`", "`--layers`", "`--nans`"
 DEBUG_NANS, CHECKIFY = "`jax_debug_nans`", "checkify"
+# About 30 ms and 0.2 ms on two cores.
+LARGE, SMALL = {"rows": 1024, "width": 512}, {"rows": 32, "width": 32}
 
 
 def measure():
     with testing.collect_stops():
         every = (NEVER, NEVER_NAN, IDIOM, WATCH, LAYERS, NANS, DEBUG_NANS, CHECKIFY)
-        yield from _compare("large step", every, width=512, donates=False, rounds=60)
-        yield from _compare("donating step", (NEVER, NANS), width=512, donates=True, rounds=60)
-        yield from _compare("small step", (NEVER, IDIOM), width=40, donates=False, rounds=500)
+        yield from _compare("large step", every, 60, **LARGE, donates=False)
+        yield from _compare("donating step", (NEVER, NANS), 60, **LARGE, donates=True)
+        yield from _compare("small step", (NEVER, IDIOM), 500, **SMALL, donates=False)
 
 
 def _compare(title, guards, rounds, **options):
@@ -38,12 +40,12 @@ def _compare(title, guards, rounds, **options):
         yield row(f"{title}, {guard}", times[guard], BARE, times[BARE])
 
 
-def _train_step(guard, width, donates):
+def _train_step(guard, rows, width, donates):
     layers = [nnx.Linear(width, width, rngs=nnx.Rngs(i)) for i in range(4)]
     graph, params = nnx.split(nnx.Sequential(*layers))
     params = nnx.to_pure_dict(params)
     optimizer = optax.adam(1e-4)
-    x = jax.random.normal(jax.random.key(0), (width, width))
+    x = jax.random.normal(jax.random.key(0), (rows, width))
 
     def loss_of(params, x):
         hidden = x

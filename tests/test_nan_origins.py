@@ -24,6 +24,7 @@ from tests.helpers import stops_of
 
 X = np.array([1.0, 2.0, -3.0, 4.0], np.float32)
 P = jax.sharding.PartitionSpec
+CUBE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
 
 def decoys(x):
@@ -337,6 +338,10 @@ def test_one_planted_fault_in_a_random_program(data):
         lambda x: jnp.where(x > 1, x / x.sum(), -jnp.abs(x)).reshape(2, 3).T[None].squeeze(0) ** 2,
         lambda x: jnp.maximum(jnp.sqrt(x), x.astype(int) // 2) - jnp.isfinite(x).max(),
         lambda x: 1 / (x * 1e-20 * 1e-20),
+        lambda x: jnp.stack([x[:3] @ x[:3], x @ x[::-1], x[4:] @ (0 * x[:2])]),
+        lambda x: (
+            jnp.einsum("ibk,kbj->jbi", CUBE, CUBE.T * x[2]) + jnp.outer(x[:2], x[1:3])[:, None]
+        ),
     ],
 )
 def test_numpys_shortcuts_give_what_xla_gives(function):

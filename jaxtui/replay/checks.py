@@ -1,5 +1,6 @@
 """Tells quickly which of a call's arrays hold a NaN or an inf."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from jaxtui.replay.dependence import first_bad, is_float
 from jaxtui.values.arrays import Array
 from jaxtui.values.summary import Index
+
+_LARGE = 1 << 16
 
 
 @jax.transfer_guard("allow")
@@ -29,34 +32,38 @@ def bad_elements(values: Sequence[Any]) -> dict[int, tuple[Index, bool]]:
     return found
 
 
-def is_on_host(value: Any) -> bool:
+def is_for_numpy(value: Any) -> bool:
+    """NumPy needs no compiling, but XLA has more threads, and is queued right behind the call."""
     if not isinstance(value, jax.Array) or "host" in (value.sharding.memory_kind or ""):
         return True
-    return bool(next(iter(value.devices())).platform == "cpu")
+    return bool(value.size < _LARGE and next(iter(value.devices())).platform == "cpu")
 
 
 def _suspects(values: Sequence[Any]) -> Iterator[int]:
+    """All that can be done is done before the first wait, while the call still runs."""
+    on_host: list[int] = []
     on_devices: dict[object, dict[int, Any]] = {}
     for position, value in enumerate(values):
         if not is_float(value) or not value.size:
             continue
-        if is_on_host(value):  # NumPy reads it where it lies, and needs no compiling.
-            if not all(_looks_finite(part) for _, part in _parts(value)):
-                yield position
+        if is_for_numpy(value):
+            on_host.append(position)
             continue
         for part in [value] if value.is_fully_addressable else _local_shards(value):
             on_devices.setdefault(frozenset(part.devices()), {})[position] = part
-    for arrays in on_devices.values():
-        flags = np.asarray(_are_finite(list(arrays.values())))
-        yield from (position for position, flag in zip(arrays, flags, strict=True) if not flag)
+    pending = [(arrays, _are_finite(list(arrays.values()))) for arrays in on_devices.values()]
+    with np.errstate(all="ignore"):
+        found = [p for p in on_host if not all(_looks_finite(x) for _, x in _parts(values[p]))]
+    yield from found
+    for arrays, flags in pending:
+        yield from (p for p, flag in zip(arrays, np.asarray(flags), strict=True) if not flag)
 
 
 def _looks_finite(array: Array) -> bool:
-    """A sum of squares is the quickest pass. If it overflows, the exact search clears the array."""
+    """A sum is the quickest pass. If it overflows, the exact search clears the array."""
     flat = array.reshape(-1)
     if flat.dtype.kind == "f" and flat.itemsize >= 4:
-        with np.errstate(all="ignore"):
-            return bool(np.isfinite(flat @ flat))
+        return math.isfinite(flat @ flat)
     if flat.itemsize == 2:
         infinity = np.array(np.inf, flat.dtype).view(np.uint16)
         return bool((flat.view(np.uint16) & 0x7FFF).max() < infinity)
@@ -65,7 +72,8 @@ def _looks_finite(array: Array) -> bool:
 
 @jax.jit
 def _are_finite(arrays: list[Any]) -> Any:
-    return jnp.stack([jnp.isfinite(array).all() for array in arrays])
+    wide = [x.astype(jnp.float32) if x.dtype.itemsize < 4 else x for x in arrays]
+    return jnp.stack([jnp.isfinite(array.sum()) for array in wide])
 
 
 def _local_shards(value: Any) -> list[Any]:

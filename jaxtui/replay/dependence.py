@@ -1,5 +1,6 @@
 """Which element of an operation's operands made one element of its result NaN or infinite."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,7 +49,12 @@ class Dependence:
 
 
 def is_float(value: Any) -> bool:
-    return hasattr(value, "dtype") and bool(jax.numpy.issubdtype(value.dtype, np.inexact))
+    return hasattr(value, "dtype") and _is_inexact(value.dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jax.numpy.issubdtype(dtype, np.inexact))
 
 
 def first_bad(array: Array, infs_too: bool = True) -> Index | None:

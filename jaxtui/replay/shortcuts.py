@@ -4,6 +4,7 @@ IEEE 754 fixes their results, but for the order of a sum and for subnormal numbe
 flush to zero. An operation that meets one of those is left to XLA.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,9 +36,22 @@ def _convert(x: Array, new_dtype: Any, **_: Any) -> Any:
     return x.astype(new_dtype) if new_dtype.kind == "f" or x.dtype.kind != "f" else None
 
 
+def _dot(left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Any:
+    if not (left.dtype.kind == "f" and np.isfinite(left).all() and np.isfinite(right).all()):
+        return None  # Some BLAS libraries pass over 0 * inf.
+    matrices, free_shapes = [], []
+    for x, summed, batch in zip((left, right), *dimension_numbers, strict=True):
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        shapes = [[x.shape[axis] for axis in axes] for axes in (batch, free, summed)]
+        matrices.append(x.transpose(*batch, *free, *summed).reshape(list(map(math.prod, shapes))))
+        free_shapes += shapes[1]
+    return (matrices[0] @ matrices[1].swapaxes(1, 2)).reshape(shapes[0] + free_shapes)
+
+
 _OTHERS: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": _convert,
+    "dot_general": _dot,
     "integer_pow": lambda x, y: {1: x, 2: x * x}.get(y),
     "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
     "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes), x.dtype),
