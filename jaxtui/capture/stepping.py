@@ -70,9 +70,7 @@ class _Stepper:
     @property
     def is_due(self) -> bool:
         """A stop on the way, such as a breakpoint's, takes its place."""
-        is_current = getattr(_this_thread, "stepper", None) is self
-        is_same = self._session is current_session() and self._stops == self._session.memory.shown
-        return is_current and is_same
+        return self._session is current_session() and self._stops == self._session.memory.shown
 
     def begin(self, frames: list[FrameType]) -> None:
         if getattr(_this_thread, "stepper", None) is None:

@@ -1,10 +1,8 @@
 """Ends a notebook's cell or a run of tests from a stop, and leaves the process fit for use."""
 
-import contextlib
 import functools
 import logging
 import threading
-from typing import Any
 
 import jax
 
@@ -55,16 +53,12 @@ def _run_python_in_runtime_errors() -> None:
     If that is in the making of XLA's error, it takes the error's place. Else it would come later,
     and cut a `finally` short.
     """
-    error_type: Any = jax.errors.JaxRuntimeError
-    original = error_type.__init__
+    shutdown.intercept_runtime_errors(_end_other_threads)
 
-    def initialize(error: BaseException, *arguments: object) -> None:
-        if not on_main_thread() and _ABORTED in str(arguments):
-            raise SystemExit  # A thread of the program's ends without a traceback.
-        original(error, *arguments)
 
-    with contextlib.suppress(TypeError):  # A later jaxlib may seal the class.
-        error_type.__init__ = initialize
+def _end_other_threads(message: str) -> None:
+    if not on_main_thread() and _ABORTED in message:
+        raise SystemExit  # A thread of the program's ends without a traceback.
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxtui.replay.dependence import is_float
-from jaxtui.replay.marks import tags_of
+from jaxtui.replay.marks import invocation_of, tags_of
 from jaxtui.replay.recording import Recording
 from jaxtui.replay.search import Link
 from jaxtui.replay.snapshots import Cell
@@ -23,9 +23,9 @@ def lane_of(links: Sequence[Link], blamed: Link, recording: Recording, position:
     # by the rest of the trail, which stays in its lane for as long as it stays in the function.
     for cell in _results(recording, position):
         candidates = [at for at in candidates if _is_bad_in(cell, at)] or candidates
-    mapped_call = entry.snapshots[-1].line.tag.partition(".")[0] + "."
+    mapped_call = invocation_of(entry.snapshots[-1].line.tag)
     for link in links:
-        if any(tag.startswith(mapped_call) for tag in tags_of(link.op.site)):
+        if mapped_call in map(invocation_of, tags_of(link.op.site)):
             others = _readings(link, entry.moment.batch)
             candidates = [at for at in candidates if at in others] or candidates
     return int(np.ravel_multi_index(candidates[0], entry.moment.batch)) if candidates else None
@@ -53,5 +53,4 @@ def _results(recording: Recording, position: int) -> list[Cell]:
 
 
 def _is_bad_in(cell: Cell, at: Index) -> bool:
-    index = tuple(i for i, is_mapped in zip(at, cell.mapped, strict=False) if is_mapped)
-    return not np.isfinite(np.asarray(cell.stored.contents)[index]).all()
+    return not np.isfinite(np.asarray(cell.stored.contents)[cell.index(at)]).all()

@@ -47,8 +47,8 @@ def record(program: Program, arguments: Sequence[Any], focus: Focus) -> Recordin
     budget = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET
     progress.stage("recording its lines", min(cost(program), len(program.ops) + budget))
     recorder = _Recorder(program, arguments, focus)
-    outputs = recorder.run(program, arguments, Machine(), (), budget)
-    return Recording(recorder.entries, recorder.firings, outputs)
+    recorder.run(program, arguments, Machine(), (), budget)
+    return Recording(recorder.entries, recorder.firings)
 
 
 def probe_keys(program: Program) -> dict[Any, object]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jaxtui.jax_internals.sites import Site
 from jaxtui.replay.marks import path_of, tags_of
@@ -55,7 +54,6 @@ class Recording:
     entries: Sequence[Entry]
     firings: Mapping[object, Sequence[tuple[int, bool]]]
     """For each breakpoint, the positions at which it fired, and whether that line is recorded."""
-    outputs: Sequence[Any]
 
     def timeline(self, base: Stop, position: int, stops_at: Sequence[int] = ()) -> Timeline:
         entries, moments = self.entries, [entry.moment for entry in self.entries]

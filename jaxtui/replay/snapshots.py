@@ -32,10 +32,14 @@ class Cell:
     sizes: tuple[int, ...]
     mapped: tuple[bool, ...]
 
+    def index(self, at: Index) -> Index:
+        """Where a lane's value lies in the array."""
+        return tuple(i for i, is_mapped in zip(at, self.mapped, strict=False) if is_mapped)
+
     def value(self, slot: Slot, lane: Lane) -> Any:
         fits = lane.at is not None and lane.sizes[: len(self.sizes)] == self.sizes
         at = lane.at if fits and lane.at else ()
-        index = tuple(i for i, is_mapped in zip(at, self.mapped, strict=False) if is_mapped)
+        index = self.index(at)
         contents = self.stored.contents
         if contents is None:
             assert self.stored.summary is not None
