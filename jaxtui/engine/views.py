@@ -35,8 +35,7 @@ def describe(pause: Pause, serial: int) -> messages.Paused:
         _COMMANDS,
         stop.lanes.overview if stop.lanes else "",
         stop.pair or (),
-        stop.reason.lower().startswith(("nan ", "inf ", "-inf ", "nonfinite "))
-        or bool(stop.why and not stop.timeline),
+        stop.reason.lower().startswith(("nan ", "inf ", "-inf ", "nonfinite ")),
         (pause.number, pause.live_number),
         [name for name, content in extras.items() if content],
         stop.top,
