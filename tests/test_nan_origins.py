@@ -248,6 +248,44 @@ def test_well_known_causes(function, backward, words):
     assert words in " ".join(stop.notices) and stop.backward == backward
 
 
+def slope_of(function):
+    return jax.grad(lambda x: function(x).sum())
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x**-1 * 0, "division by zero"),
+        (lambda x: x.astype(jnp.float16) ** -1.5 * 0, "division by zero"),
+        (lambda x: x * jnp.log2(x), "log of zero"),
+        (lambda x: 1 % x, "division by zero"),
+        (slope_of(lambda x: jnp.tanh(1 / x)), "division by zero"),
+        (slope_of(lambda x: jnp.tanh(x**-2.0)), "division by zero"),
+        (lambda x: jnp.log1p(-x.astype(jnp.float16)) * 0, "`log1p` is out of its range"),
+        (lambda x: (x - 3) ** 0.5, "(-2) ** 0.5 → NaN"),
+        (lambda x: (x * 1e10) ** 5.0 * 0, "outgrown their dtype"),
+        (lambda x: (x * 900).astype(jnp.float8_e4m3fn), "float8_e4m3fn ends at 448"),
+        (slope_of(lambda x: jnp.arccos(x) ** 2), "is infinite at 1 and -1"),
+        (slope_of(lambda x: jnp.linalg.eigh(jnp.eye(2) * x[0])[1]), "of the eigenvalues"),
+        (slope_of(lambda x: jnp.linalg.svd(jnp.eye(2) * x[0], False)[0]), "of the singular values"),
+        (lambda x: jnp.linalg.cholesky(-jnp.diag(x)), "not positive definite"),
+        (lambda x: jnp.linalg.inv(jnp.diag(x)) * 0, "is singular"),
+    ],
+)
+def test_the_hint_fits_the_cause(function, words):
+    origin = jaxtui.find_nan(jax.jit(function), np.array([1, 0], np.float32))
+    assert words in f"{origin.description} {origin.hint}"
+
+
+@pytest.mark.parametrize(
+    "use", [lambda table, i: table[i] * 2, lambda table, i: jnp.exp(table) * i]
+)
+def test_an_operation_that_only_hands_on_a_constant_gets_no_hint(use):
+    table = jnp.array([1.0, np.nan])
+    origin = jaxtui.find_nan(jax.jit(lambda i: use(table, i)), np.array([1, 0]))
+    assert (origin.reason, origin.hint) == ("NaN from a constant", "")
+
+
 @pytest.mark.parametrize(
     "function", [masked_row, lambda x: guilty(x).sum() ** 2, lambda x: jnp.linalg.norm(guilty(x))]
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxtui.replay.nans.search import Link
@@ -16,6 +17,15 @@ _ROOTS = {
     "std": "jnp.sqrt(jnp.var(x) + 1e-12)",
     "sqrt": "jnp.sqrt(x + 1e-12)",
 }
+_ARC = (
+    "The gradient of `arccos` or `arcsin` is infinite at 1 and -1. Keep the operand inside them:"
+    " `jnp.clip(x, -1 + 1e-6, 1 - 1e-6)`."
+)
+_REPEATED = (
+    "The gradient of `{}` divides by the differences of the {}, and two are equal. Add a little"
+    " noise to the matrix, or differentiate the values alone, without their vectors."
+)
+_SPECTRA = {"eigh": "eigenvalues", "svd": "singular values"}
 _MASKED_ROW = (
     "A softmax row is fully masked: all of it is -inf. Mask with a large finite number, such as"
     " `jnp.finfo(dtype).min`, or leave one entry of each row unmasked."
@@ -24,9 +34,9 @@ _LOG_OF_ZERO = (
     "The log of zero is -inf, and its gradient is infinite. Stay in logs (`jax.nn.log_softmax`,"
     " `log_sigmoid`, `jax.scipy.special.xlogy`), or add a small number."
 )
-_HALF = (
-    "This is an overflow in half precision: {dtype} ends at {limit:g}. Compute this step in float32"
-    " or bfloat16, or scale its operands down."
+_NARROW = (
+    "This is an overflow in {kind} precision: {dtype} ends at {limit:g}. Compute this step in"
+    " float32 or bfloat16, or scale its operands down."
 )
 _EXP = "The exponential overflows. Subtract the maximum first, or use `logsumexp` or `softplus`."
 _DOMAIN = "The operand of {} is out of its range. Clip it, or find out why it got there."
@@ -36,7 +46,16 @@ _DIVERGED = (
     "The values have outgrown their dtype, as they do when training diverges. Lower the learning"
     " rate, or clip the gradients."
 )
-_GROWING = ("mul", "add", "add_any", "dot_general", "integer_pow", "square", "reduce_sum")
+_INDEFINITE = (
+    "The matrix is not positive definite. If rounding made it so, add to its diagonal:"
+    " `a + 1e-6 * jnp.eye(n)`."
+)
+_SINGULAR = "The matrix is singular, or nearly so. Add to its diagonal, or use `lstsq` or `pinv`."
+_FLOAT16_MAX = 65504
+_POWERS = ("pow", "integer_pow")
+_GROWING = ("mul", "add", "add_any", "dot_general", "square", "reduce_sum", *_POWERS)
+_LOGS = ("log", "log2")
+_RESTRICTED = (*_LOGS, "log1p", "sqrt", "rsqrt", "acos", "asin", "atanh", "acosh", "erf_inv")
 
 
 def is_masked_row(link: Link) -> bool:
@@ -51,35 +70,80 @@ def is_slope(link: Link) -> bool:
 
 def hint(blamed: Link, links: Sequence[Link]) -> str:
     """`links` lead from the birth to the output."""
-    name, terms = blamed.op.name, blamed.terms
     backward = next((link for link in links if link.op.site.is_backward), None)
-    zero = next((i for i in reversed(range(len(terms))) if terms[i] == 0), None)
-    is_root = zero is not None and blamed.comes_from(zero, "sqrt")
-    is_root |= zero is not None and name in ("rsqrt", "pow")
-    function = next((f for f in _ROOTS if f in blamed.op.site.functions), "sqrt")
-    if backward and is_root and function != "sqrt":
-        return _ROOT.format(f"`{function}`", _ROOTS[function])
-    if backward and backward.has_dropped_gradient:
+    if backward and (found := _of_gradient(blamed, backward)):
+        return found
+    if blamed.result is None:  # It only hands on a constant, so its own ways to fail do not apply.
+        return ""
+    return _of_undefined(blamed) or _of_overflow(blamed)
+
+
+def _of_gradient(blamed: Link, backward: Link) -> str:
+    """A function that has a value at this point, but no slope."""
+    name, terms, zero = blamed.op.name, blamed.terms, _last_zero(blamed)
+    is_root = zero is not None and (name == "rsqrt" or blamed.comes_from(zero, "sqrt"))
+    is_root |= name == "pow" and zero == 0 and -1 < np.real(terms[1]) < 0
+    root = _part_of(blamed, *_ROOTS) or "sqrt"
+    if is_root and root != "sqrt":
+        return _ROOT.format(f"`{root}`", _ROOTS[root])
+    if backward.has_dropped_gradient:
         return _WHERE
-    if backward and is_root:
-        return _ROOT.format("a square root", _ROOTS[function])
-    if is_masked_row(blamed) or (name == "div" and "softmax" in blamed.op.site.functions):
+    # JAX inlines these, so only the operand of their rsqrt(1 - x**2) gives them away.
+    if is_root and name == "rsqrt" and _feeds(blamed, 0, "acos", "asin", back=2):
+        return _ARC
+    if is_root:
+        return _ROOT.format("a square root", _ROOTS[root])
+    if _divides_by_zero(blamed) and (function := _part_of(blamed, *_SPECTRA)):
+        return _REPEATED.format(function, _SPECTRA[function])
+    return ""
+
+
+def _of_undefined(link: Link) -> str:
+    """An operation that has no finite result for these operands, in any dtype."""
+    name, zero = link.op.name, _last_zero(link)
+    if is_masked_row(link) or (name == "div" and _part_of(link, "softmax")):
         return _MASKED_ROW
-    if zero is not None and (name == "log" or _feeds(blamed, zero, "log")):
+    if zero is not None and (name in _LOGS or _feeds(link, zero, *_LOGS)):
         return _LOG_OF_ZERO
-    if name == "div" and terms[1] == 0:
+    if _divides_by_zero(link):
         return _DIVISION
-    dtype = blamed.value.dtype
-    if np.isinf(blamed.value) and str(dtype) == "float16" and all(map(np.isfinite, terms)):
-        return _HALF.format(dtype=dtype, limit=float(np.finfo(dtype).max))
+    if name in _RESTRICTED or (name == "pow" and link.is_nan):
+        return _DOMAIN.format(f"`{name}`")
+    if name == "custom_linear_solve" and _part_of(link, "solve", "inv"):
+        return _SINGULAR
+    return {"cholesky": _INDEFINITE, "gather": _OUTSIDE}.get(name, "")
+
+
+def _of_overflow(link: Link) -> str:
+    name, dtype = link.op.name, link.value.dtype
+    limit = float(jnp.finfo(dtype).max)
+    # Some 8-bit types have no inf, and overflow to NaN.
+    has_overflowed = np.isinf(link.value) or name in (*_GROWING, "convert_element_type")
+    if limit <= _FLOAT16_MAX and has_overflowed and all(map(np.isfinite, link.terms)):
+        kind = "half" if dtype.itemsize == 2 else "low"
+        return _NARROW.format(kind=kind, dtype=dtype, limit=limit)
     if name in ("exp", "expm1", "exp2"):
         return _EXP
-    if np.isinf(blamed.value) and name in _GROWING:
-        return _DIVERGED
-    if name in ("log", "log1p", "sqrt", "rsqrt", "acos", "asin", "atanh", "acosh", "pow"):
-        return _DOMAIN.format(f"`{name}`")
-    return _OUTSIDE if name == "gather" else ""
+    return _DIVERGED if np.isinf(link.value) and name in _GROWING else ""
 
 
-def _feeds(link: Link, operand: int, name: str) -> bool:
-    return any(op.name == name and link.op.inputs[operand] in op.inputs for op in link.program.ops)
+def _divides_by_zero(link: Link) -> bool:
+    if link.op.name in _POWERS:  # A power of zero is bad only with a negative exponent.
+        return bool(link.terms[0] == 0)
+    return link.op.name in ("div", "rem") and link.terms[1] == 0
+
+
+def _last_zero(link: Link) -> int | None:
+    return next((i for i in reversed(range(len(link.terms))) if link.terms[i] == 0), None)
+
+
+def _part_of(link: Link, *functions: str) -> str | None:
+    return next((function for function in functions if function in link.op.site.functions), None)
+
+
+def _feeds(link: Link, operand: int, *names: str, back: int = 0) -> bool:
+    """Whether such an operation takes the operand too, or what that was up to `back` steps ago."""
+    slots = {link.op.inputs[operand]}
+    for _ in range(back):
+        slots |= {slot for op in map(link.program.producer, slots) if op for slot in op.inputs}
+    return any(op.name in names and not slots.isdisjoint(op.inputs) for op in link.program.ops)

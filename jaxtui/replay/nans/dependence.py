@@ -18,9 +18,10 @@ ELEMENTWISE = {
     "abs", "acos", "acosh", "add", "add_any", "asin", "asinh", "atan", "atan2", "atanh",
     "bessel_i0e", "bessel_i1e", "cbrt", "ceil", "clamp", "complex", "conj", "convert_element_type",
     "cos", "cosh", "digamma", "div", "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor",
-    "igamma", "igammac", "imag", "integer_pow", "lgamma", "log", "log1p", "logistic", "max", "min",
-    "mul", "neg", "nextafter", "polygamma", "pow", "real", "reduce_precision", "rem", "round",
-    "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan", "tanh", "zeta",
+    "igamma", "igammac", "imag", "integer_pow", "lgamma", "log", "log1p", "log2", "logistic", "max",
+    "min", "mul", "neg", "nextafter", "one_minus_square", "polygamma", "pow", "real",
+    "reduce_precision", "rem", "round", "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "sub",
+    "tan", "tanh", "zeta",
 }  # fmt: skip
 MOVES = {
     "all_gather", "all_to_all", "broadcast_in_dim", "concatenate", "convert_element_type",

@@ -12,18 +12,18 @@ from jaxtui.replay.nans.search import Link
 from jaxtui.values.summary import Index
 from jaxtui.values.text import number
 
-_SIGNS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "rem": "%"}
+_SIGNS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%"}
 _MAX_LINES = 40
 
 
 def operation(link: Link) -> str:
     """Such as `351.8 * 246.4 → inf (float16) at [6, 2]`."""
     name, terms = link.op.name, [_number(term) for term in link.terms]
-    if name in _SIGNS and terms:
-        second = f"({terms[1]})" if terms[1].startswith("-") else terms[1]
-        formula = f"{terms[0]} {_SIGNS[name]} {second}"
-    elif name == "integer_pow":
-        formula = f"{terms[0]} ** {link.op.params['y']}"
+    if name in ("pow", "integer_pow") and terms:  # -2 ** 0.5 would read as -(2 ** 0.5).
+        exponent = terms[1] if name == "pow" else str(link.op.params["y"])
+        formula = f"{_bracketed(terms[0])} ** {_bracketed(exponent)}"
+    elif name in _SIGNS and terms:
+        formula = f"{terms[0]} {_SIGNS[name]} {_bracketed(terms[1])}"
     elif name == "convert_element_type":
         formula = f"{terms[0]} as {link.value.dtype}"
     elif name == "dot_general":
@@ -69,6 +69,10 @@ def chain(links: Sequence[Link], line_of: Callable[[Link], tuple[str, int]]) -> 
         rows[half:-half] = [("⋯", f"{len(rows) - 2 * half} more lines")]
     width = max((len(place) for place, _ in rows), default=0)
     return [f"{place:<{width}}  {text}" for place, text in rows]
+
+
+def _bracketed(term: str) -> str:
+    return f"({term})" if term.startswith("-") else term
 
 
 def _number(term: Any) -> str:
