@@ -186,6 +186,24 @@ def test_a_long_loop_is_searched_compiled(monkeypatch):
     assert float(stop.frames[stop.top + 1].locals["level"]) == 0
 
 
+def test_an_inner_loop_is_not_compiled_again_for_each_outer_iteration(monkeypatch):
+    def layer(hidden, weight):
+        def relax(state):
+            return state[0] + 1, jnp.tanh(state[1] + hidden)
+
+        _, settled = lax.while_loop(lambda state: state[0] < 3, relax, (0, hidden))
+        return settled + jnp.log(weight), None  # born
+
+    compile_, compiled = Machine.compile, []
+    monkeypatch.setattr(Machine, "compile", lambda *given: compiled.append(1) or compile_(*given))
+    counts = []
+    for depth in (3, 12):
+        weights = np.array([1] * (depth - 1) + [-1], np.float32)
+        assert found(lambda w: lax.scan(layer, X, w)[0], weights).iterations == (depth - 1,)
+        counts.append(len(compiled) - sum(counts))
+    assert 0 < counts[0] == counts[1]
+
+
 def test_a_tape_that_is_over_its_bound_computes_its_values_again(monkeypatch):
     monkeypatch.setattr(tape, "SEGMENT_BYTES", 20)
     assert found(lambda x: jnp.tanh(guilty(x) * 2 + 1).sum(), X).reason == "NaN from log"

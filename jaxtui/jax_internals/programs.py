@@ -4,7 +4,7 @@ Calls are inlined. Loops, branches and `shard_map` stay whole, and have programs
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,7 @@ class Op:
     equation: Any = field(repr=False)
     answers: Answers = field(repr=False)
     bodies: tuple["Program", ...] = field(default=(), repr=False)
+    compiled: dict[object, Callable[..., Any]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def params(self) -> dict[str, Any]:

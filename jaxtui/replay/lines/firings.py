@@ -15,6 +15,7 @@ from jaxtui.jax_internals.probe import Lowering, bind_probe
 from jaxtui.jax_internals.programs import PROBE, Op, Program
 from jaxtui.replay.lines.marks import Mark
 from jaxtui.replay.running.evaluate import Loop
+from jaxtui.replay.running.staged_loops import next_carry
 from jaxtui.replay.running.staging import loop_parts
 
 
@@ -44,7 +45,7 @@ def steps_that_fire(loop: Loop, keys: Mapping[Any, object], device: int) -> dict
 
     def run(*values: Any) -> list[Any]:
         def advance(step: Any, carry: list[Any]) -> list[Any]:
-            return loop.staged_step(values, step, carry, functools.partial(tell, step))
+            return next_carry(loop.op, values, step, carry, functools.partial(tell, step))
 
         return list(jax.lax.fori_loop(0, loop.length, advance, loop_parts(loop.op, values)[2]))
 

@@ -84,14 +84,17 @@ class _Recorder:
         budget: int,
         known: dict[int, Any] | None = None,
     ) -> list[Any]:
+        def results_of(op: Op, values: Sequence[Any]) -> Sequence[Any]:
+            if known and all(slot in known for slot in op.outputs):
+                return [known.pop(slot) for slot in op.outputs]
+            return run_op(op, values, machine)
+
         def apply(op: Op, values: Sequence[Any]) -> Sequence[Any]:
             if op.name == PROBE:
                 self._on_probe(op, values, machine, iterations)
                 return ()
             if not any(inner.name == PROBE for body in op.bodies for inner in body.all_ops()):
-                if known and all(slot in known for slot in op.outputs):
-                    return [known.pop(slot) for slot in op.outputs]
-                return run_op(op, values, machine)
+                return results_of(op, values)
             if is_loop(op):
                 self._loop(Loop(op, values, machine), iterations, budget)
             elif op.name == "cond":
@@ -104,7 +107,7 @@ class _Recorder:
                 shards = shards.on(min(self._focus.device, shards.count - 1))
                 blocks = shards.enter(values)
                 return shards.leave(self.run(op.bodies[0], blocks, shards, iterations, budget))
-            return run_op(op, values, machine)
+            return results_of(op, values)
 
         return interpret(program, arguments, apply, machine.spread)
 

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxtui.jax_internals.programs import PROBE, Op, Program
-from jaxtui.replay.running.floats import is_float
+from jaxtui.replay.running import staged_loops
 from jaxtui.replay.running.machines import Machine, Shards
-from jaxtui.replay.running.staging import Apply, interpret, loop_parts, stage, while_step
+from jaxtui.replay.running.staged_loops import can_be_bad, is_bad
+from jaxtui.replay.running.staging import interpret, loop_parts, stage
 from jaxtui.values.summary import Index
 
 # Compiled code rounds differently, so a short scan is better run as its body will be searched.
@@ -38,7 +37,11 @@ def run_op(op: Op, values: Sequence[Any], machine: Machine) -> Sequence[Any]:
         return shards.leave(run(op.bodies[0], shards.enter(values), shards))
     if _is_short(op):
         return Loop(op, values, machine).results()
-    return machine.compile(lambda *local: stage(op, local))(*values)
+    return machine.compile_once(_whole, op)(*values)
+
+
+def _whole(op: Op, *values: Any) -> Sequence[Any]:
+    return stage(op, values)
 
 
 def branch_of(op: Op, values: Sequence[Any], machine: Machine) -> Program:
@@ -76,32 +79,21 @@ class Loop:
         self.op, self.body, self.machine = op, op.bodies[0], machine
         self._values = list(values)
         self.tested, self.constants, self.initial, self.xs = loop_parts(op, values)
-        self._slice = machine.compile(self._sliced)
-        self._advance = machine.compile(self._advanced)
 
     @functools.cached_property
     def length(self) -> int:
         if self.op.name == "scan":
             return int(self.op.params["length"])
-
-        def count(*values: Any) -> list[Any]:
-            tested, _, carry, _ = loop_parts(self.op, values)
-            return [
-                jax.lax.while_loop(
-                    lambda state: _staged(self.op.bodies[1], *tested, *state[1])[0].any(),
-                    lambda state: (state[0] + 1, self.staged_step(values, state[0], state[1])),
-                    (np.int32(0), carry),
-                )[0]
-            ]
-
-        return int(self.machine.local(self.machine.compile(count)(*self._values)[0]))
+        (count,) = self.machine.compile_once(staged_loops.counted, self.op)(*self._values)
+        return int(self.machine.local(count))
 
     def iteration(self, step: Any) -> Any:
         """It also turns an iteration into its step."""
-        return self.length - 1 - step if self.op.params.get("reverse") else step
+        return staged_loops.iteration(self.op, step)
 
     def inputs(self, step: int, carry: Sequence[Any]) -> list[Any]:
-        x = self._slice(self._number(step), *self.xs) if self.xs else ()
+        sliced = self.machine.compile_once(staged_loops.sliced, self.op)
+        x = sliced(self._number(step), *self.xs) if self.xs else ()
         return [*self.constants, *carry, *x]
 
     def results(self) -> list[Any]:
@@ -111,7 +103,7 @@ class Loop:
             carry = results[: len(carry)]
             rows.append(results[len(carry) :])
         columns = zip(*(rows[::-1] if self.op.params["reverse"] else rows), strict=True)
-        stack = self.machine.compile(_stacked)
+        stack = self.machine.compile_once(staged_loops.stacked, self.op)
         return [*carry, *(stack(*column)[0] for column in columns)]
 
     def carry_before(self, step: int, start: int = 0, carry: Sequence[Any] = ()) -> Sequence[Any]:
@@ -126,17 +118,8 @@ class Loop:
         shape = self.machine.local(self.initial[leaf]).shape
         flat = -1 if index is None else int(np.ravel_multi_index(index, shape)) if shape else 0
         last_good = self._run(0, end, self.initial, leaf, flat, is_nan)[1]
-        was_bad = _is_bad(self.machine.local(self.initial[leaf]), flat, is_nan)
+        was_bad = is_bad(self.machine.local(self.initial[leaf]), flat, is_nan)
         return -1 if last_good < 0 and was_bad else last_good + 1
-
-    def staged_step(
-        self, values: Sequence[Any], step: Any, carry: list[Any], on_probe: Apply | None = None
-    ) -> list[Any]:
-        tested, constants, _, xs = loop_parts(self.op, values)
-        staged = functools.partial(_staged, on_probe=on_probe)
-        if self.op.name == "while":
-            return while_step(self.op, staged, tested, constants, carry)
-        return staged(self.body, *constants, *carry, *self._sliced(step, *xs))[: len(carry)]
 
     def with_carry(self, carry: Sequence[Any]) -> list[Any]:
         return [*self.tested, *self.constants, *carry, *self.xs]
@@ -148,47 +131,16 @@ class Loop:
             return carry, -1
         if not _is_short(self.op):
             numbers = map(self._number, (start, end, flat, is_nan))
-            *carry, last_good = self._advance(*numbers, *self.with_carry(carry))
+            advanced = self.machine.compile_once(staged_loops.advanced, self.op)
+            *carry, last_good = advanced(*numbers, *self.with_carry(carry))
             return carry, int(self.machine.local(last_good)[leaf])
         last = -1
         for step in range(start, end):
             carry = run(self.body, self.inputs(step, carry), self.machine)[: len(carry)]
-            is_bad = _can_be_bad(carry[leaf]) and _is_bad(
-                self.machine.local(carry[leaf]), flat, is_nan
-            )
-            last = last if is_bad else step
+            watched = carry[leaf]
+            if not (can_be_bad(watched) and is_bad(self.machine.local(watched), flat, is_nan)):
+                last = step
         return carry, last
-
-    def _advanced(self, start: Any, end: Any, flat: Any, is_nan: Any, *values: Any) -> list[Any]:
-        def step(number: Any, state: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
-            carry = self.staged_step(values, number, state[0])
-            bad = [_is_bad(x, flat, is_nan, jnp) if _can_be_bad(x) else False for x in carry]
-            return carry, jnp.where(jnp.array(bad), state[1], number)
-
-        carry = loop_parts(self.op, values)[2]
-        last_good = jnp.full(len(carry), -1, np.int32)
-        carry, last_good = jax.lax.fori_loop(start, end, step, (carry, last_good))
-        return [*carry, last_good]
-
-    def _sliced(self, step: Any, *xs: Any) -> list[Any]:
-        return [jax.lax.dynamic_index_in_dim(x, self.iteration(step), keepdims=False) for x in xs]
 
     def _number(self, number: int) -> Any:
         return self.machine.spread(np.int32(number))
-
-
-def _staged(program: Program, *arguments: Any, on_probe: Apply | None = None) -> list[Any]:
-    return interpret(program, arguments, functools.partial(stage, on_probe=on_probe))
-
-
-def _stacked(*rows: Any) -> list[Any]:
-    return [jnp.stack(rows)]
-
-
-def _can_be_bad(array: Any) -> bool:
-    return bool(array.size) and is_float(array)
-
-
-def _is_bad(array: Any, flat: Any, is_nan: Any, library: Any = np) -> Any:
-    bad = library.where(is_nan, library.isnan(array), library.isinf(array)).ravel()
-    return library.where(flat < 0, bad.any(), bad[library.clip(flat, 0, bad.size - 1)])

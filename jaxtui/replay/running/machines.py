@@ -1,6 +1,7 @@
 """Runs a replay's operations: plainly, or on all the devices of a `shard_map`."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,13 @@ class Machine:
     def compile(self, function: Function) -> Function:
         """Turn a function of one device's values into one of this machine's."""
         return jax.jit(function)
+
+    def compile_once(self, function: Function, op: Op) -> Function:
+        """`function(op, *values)`. An inner loop is met again in each iteration of an outer one."""
+        key = function, type(self)
+        if key not in op.compiled:
+            op.compiled[key] = self.compile(functools.partial(function, op))
+        return op.compiled[key]
 
     def spread(self, constant: Any) -> Any:
         return constant

@@ -1,0 +1,74 @@
+"""The parts of a loop that a replay compiles. They hold no values, so they can be used again."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.jax_internals.programs import Op, Program
+from jaxtui.replay.running.floats import is_float
+from jaxtui.replay.running.staging import Apply, interpret, loop_parts, stage, while_step
+
+
+def iteration(op: Op, step: Any) -> Any:
+    return op.params["length"] - 1 - step if op.params.get("reverse") else step
+
+
+def sliced(op: Op, step: Any, *xs: Any) -> list[Any]:
+    return [jax.lax.dynamic_index_in_dim(x, iteration(op, step), keepdims=False) for x in xs]
+
+
+def stacked(op: Op, *rows: Any) -> list[Any]:
+    return [jnp.stack(rows)]
+
+
+def next_carry(
+    op: Op, values: Sequence[Any], step: Any, carry: list[Any], on_probe: Apply | None = None
+) -> list[Any]:
+    tested, constants, _, xs = loop_parts(op, values)
+    staged = functools.partial(_staged, on_probe=on_probe)
+    if op.name == "while":
+        return while_step(op, staged, tested, constants, carry)
+    return staged(op.bodies[0], *constants, *carry, *sliced(op, step, *xs))[: len(carry)]
+
+
+def counted(op: Op, *values: Any) -> list[Any]:
+    """How many steps a `while_loop` takes."""
+    tested, _, carry, _ = loop_parts(op, values)
+    count, _ = jax.lax.while_loop(
+        lambda state: _staged(op.bodies[1], *tested, *state[1])[0].any(),
+        lambda state: (state[0] + 1, next_carry(op, values, state[0], state[1])),
+        (np.int32(0), carry),
+    )
+    return [count]
+
+
+def advanced(op: Op, start: Any, end: Any, flat: Any, is_nan: Any, *values: Any) -> list[Any]:
+    """The carry before `end`, and for each of its leaves the last step at which it was good."""
+
+    def step(number: Any, state: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+        carry = next_carry(op, values, number, state[0])
+        bad = [is_bad(x, flat, is_nan, jnp) if can_be_bad(x) else False for x in carry]
+        return carry, jnp.where(jnp.array(bad), state[1], number)
+
+    carry = loop_parts(op, values)[2]
+    last_good = jnp.full(len(carry), -1, np.int32)
+    carry, last_good = jax.lax.fori_loop(start, end, step, (carry, last_good))
+    return [*carry, last_good]
+
+
+def can_be_bad(array: Any) -> bool:
+    return bool(array.size) and is_float(array)
+
+
+def is_bad(array: Any, flat: Any, is_nan: Any, library: Any = np) -> Any:
+    """Whether the element at `flat` is NaN, or inf. With a negative `flat`, any element counts."""
+    bad = library.where(is_nan, library.isnan(array), library.isinf(array)).ravel()
+    return library.where(flat < 0, bad.any(), bad[library.clip(flat, 0, bad.size - 1)])
+
+
+def _staged(program: Program, *arguments: Any, on_probe: Apply | None = None) -> list[Any]:
+    return interpret(program, arguments, functools.partial(stage, on_probe=on_probe))
