@@ -103,7 +103,7 @@ class Loop:
             carry = results[: len(carry)]
             rows.append(results[len(carry) :])
         columns = zip(*(rows[::-1] if self.op.params["reverse"] else rows), strict=True)
-        stack = self.machine.compile_once(staged_loops.stacked, self.op)
+        stack = self.machine.compile(staged_loops.stacked)
         return [*carry, *(stack(*column)[0] for column in columns)]
 
     def carry_before(self, step: int, start: int = 0, carry: Sequence[Any] = ()) -> Sequence[Any]:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.jax_internals.programs import Op, Program
+from jaxtui.jax_internals.programs import Op
 from jaxtui.replay.running.floats import is_float
-from jaxtui.replay.running.staging import Apply, interpret, loop_parts, stage, while_step
+from jaxtui.replay.running.staging import Apply, loop_parts, stage_program, while_step
 
 
 def iteration(op: Op, step: Any) -> Any:
@@ -21,7 +21,7 @@ def sliced(op: Op, step: Any, *xs: Any) -> list[Any]:
     return [jax.lax.dynamic_index_in_dim(x, iteration(op, step), keepdims=False) for x in xs]
 
 
-def stacked(op: Op, *rows: Any) -> list[Any]:
+def stacked(*rows: Any) -> list[Any]:
     return [jnp.stack(rows)]
 
 
@@ -29,7 +29,7 @@ def next_carry(
     op: Op, values: Sequence[Any], step: Any, carry: list[Any], on_probe: Apply | None = None
 ) -> list[Any]:
     tested, constants, _, xs = loop_parts(op, values)
-    staged = functools.partial(_staged, on_probe=on_probe)
+    staged = functools.partial(stage_program, on_probe=on_probe)
     if op.name == "while":
         return while_step(op, staged, tested, constants, carry)
     return staged(op.bodies[0], *constants, *carry, *sliced(op, step, *xs))[: len(carry)]
@@ -39,7 +39,7 @@ def counted(op: Op, *values: Any) -> list[Any]:
     """How many steps a `while_loop` takes."""
     tested, _, carry, _ = loop_parts(op, values)
     count, _ = jax.lax.while_loop(
-        lambda state: _staged(op.bodies[1], *tested, *state[1])[0].any(),
+        lambda state: stage_program(op.bodies[1], *tested, *state[1])[0].any(),
         lambda state: (state[0] + 1, next_carry(op, values, state[0], state[1])),
         (np.int32(0), carry),
     )
@@ -68,7 +68,3 @@ def is_bad(array: Any, flat: Any, is_nan: Any, library: Any = np) -> Any:
     """Whether the element at `flat` is NaN, or inf. With a negative `flat`, any element counts."""
     bad = library.where(is_nan, library.isnan(array), library.isinf(array)).ravel()
     return library.where(flat < 0, bad.any(), bad[library.clip(flat, 0, bad.size - 1)])
-
-
-def _staged(program: Program, *arguments: Any, on_probe: Apply | None = None) -> list[Any]:
-    return interpret(program, arguments, functools.partial(stage, on_probe=on_probe))

@@ -36,10 +36,7 @@ def stage(op: Op, values: Sequence[Any], on_probe: Apply | None = None) -> Seque
         return on_probe(op, values) if on_probe else ()
     if not op.bodies:
         return op.bind(values)
-
-    def run(body: Program, *arguments: Any) -> list[Any]:
-        return interpret(body, arguments, functools.partial(stage, on_probe=on_probe))
-
+    run = functools.partial(stage_program, on_probe=on_probe)
     bodies = [functools.partial(run, body) for body in op.bodies]
     if op.name == "cond":
         return list(jax.lax.switch(values[0], bodies, *values[1:]))
@@ -63,6 +60,10 @@ def stage(op: Op, values: Sequence[Any], on_probe: Apply | None = None) -> Seque
 
     carry, ys = jax.lax.scan(step, carry, xs, op.params["length"], op.params["reverse"])
     return [*carry, *ys]
+
+
+def stage_program(program: Program, *arguments: Any, on_probe: Apply | None = None) -> list[Any]:
+    return interpret(program, arguments, functools.partial(stage, on_probe=on_probe))
 
 
 def while_step(
