@@ -44,9 +44,10 @@ def breakpoint(when: Any = True, *, token: Any = None, **keywords: Any) -> Any:
     from jaxtui.capture.head_start import expect_stop
 
     expect_stop({"when": when, **keywords})
-    from jaxtui.capture.breakpoint import break_at
+    from jaxtui.capture.breakpoint import break_in_caller
 
-    return break_at(_sys._getframe(1), {"when": when, "token": token, **keywords}, strict=True)
+    keywords = {"when": when, "token": token, **keywords}
+    return break_in_caller(breakpoint, _sys._getframe(), keywords, strict=True)
 
 
 def watch(x: _T, name: str, when: Any = None) -> _T:

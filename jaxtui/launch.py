@@ -11,6 +11,7 @@ from types import ModuleType, TracebackType
 
 from jaxtui.capture import lines
 from jaxtui.jax_internals.needs import Part, works
+from jaxtui.link import workers
 
 
 def run_module(name: str, arguments: list[str]) -> None:
@@ -51,6 +52,8 @@ def report_errors(post_mortem: bool) -> None:
     def show_the_programs_part(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
+        if isinstance(error, KeyboardInterrupt) and workers.has_quit:
+            raise SystemExit(0)
         entry = traceback
         while entry and entry.tb_frame.f_globals is not globals():
             entry = entry.tb_next

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from jaxtui.capture.lines import plant
+from jaxtui.capture.lines import PLANTER
 from jaxtui.engine.memory import Memory
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.serving.server import Server
@@ -90,7 +90,7 @@ def _serve(stops: tuple[Stop, ...], channel: Channel) -> None:
     server, memory = Server(channel), Memory()
     with contextlib.closing(channel), contextlib.suppress(LinkClosed):
         for stop in stops:
-            resume = server.serve(Pause(stop, memory.breakpoints.of(stop), memory, plant))
+            resume = server.serve(Pause(stop, memory.breakpoints.of(stop), memory, PLANTER))
             if resume is Resume.QUIT or memory.breakpoints.detached:
                 return
             memory.past.keep(stop)

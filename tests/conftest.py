@@ -18,7 +18,8 @@ settings.load_profile("seeded")
 FACING_JAX = (
     "budget", "captured_frames", "dropin_capture", "lanes", "layers", "nan_guard", "nan_origins",
     "other_versions", "own_capture", "post_mortem", "quick_launch", "quick_moments", "quitting",
-    "run", "stepping", "token", "watch",
+    "run", "stepping", "token", "watch", "breakpoint_table", "device_statistics", "differential",
+    "faithful_steps", "other_threads", "signals", "transparency",
 )  # fmt: skip
 
 

@@ -1,21 +1,37 @@
 """`jaxtui.breakpoint`: our own capture, tested on the device, one stop for a whole batch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from jaxtui.capture.budget import copy_limit
+from jaxtui.capture.lines import is_planted_in
+from jaxtui.capture.lines.rewrite import Place
 from jaxtui.capture.on_device import Test, check_condition, compile_test
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.capture.templates import Slots, Template, as_typed, filler
 from jaxtui.capture.token import Token
 from jaxtui.capture.traced_stack import TracedStack
 from jaxtui.engine.triggers import STEP, read_keywords, take_jdb_keywords
+from jaxtui.jax_internals.cache_keys import trace_anew
 from jaxtui.jax_internals.probe import bind_probe
-from jaxtui.jax_internals.tracing import is_thrown_away
+from jaxtui.jax_internals.tracing import is_jax_frame, is_staging, is_thrown_away
 from jaxtui.session import faults_reported, is_ignored
 from jaxtui.values.running import locals_of
 from jaxtui.values.stop import Stop
+
+
+def break_in_caller(
+    function: Callable[..., Any], own: FrameType, keywords: dict[str, Any], strict: bool
+) -> Any:
+    """For the two public functions. `own` is the frame of this call of one."""
+    caller = own.f_back or own
+    if not (is_jax_frame(caller) and is_staging()):
+        return break_at(caller, keywords, strict)
+    # As in `lax.cond(flag, jax.debug.breakpoint, ...)`, where the function stands for a lambda.
+    trace_anew(function)
+    return break_at(own, keywords, strict, is_branch=True)
 
 
 def break_at(
@@ -25,11 +41,14 @@ def break_at(
     shown: dict[str, Any] | None = None,
     base: Stop | None = None,
     is_step: bool = False,
+    planted: Place | None = None,
+    is_branch: bool = False,
 ) -> Any:
     """Put a breakpoint in this frame, and return its token.
 
     A bad keyword raises if `strict`. Else it is reported at a stop, as the drop-in call does.
-    `shown` holds values for the stop to list besides the frame's own.
+    `shown` holds values for the stop to list besides the frame's own. `planted` is the place of a
+    breakpoint that needs no edit. If it `is_branch`, the frame is ours, and is not shown.
     """
     keywords = dict(keywords)
     token, ordered = keywords.pop("token", None), bool(keywords.pop("ordered", False))
@@ -42,6 +61,8 @@ def break_at(
     jdb_keywords = take_jdb_keywords(keywords)
     trigger, problems = read_keywords(keywords)
     trigger = STEP if is_step else trigger
+    if planted and planted.is_return:
+        trigger = replace(trigger, kind="return", line=planted.lineno)
     if strict and problems:
         raise ValueError(problems[0])
     when = trigger.when
@@ -54,13 +75,15 @@ def break_at(
     limit = copy_limit()
     if is_ignored() or (when is False and not problems):
         return token
-    if is_thrown_away():
+    # One place has one breakpoint, and one that `b` has set takes the place of the call.
+    is_plain = not (planted or is_step or trigger.name or jdb_keywords) and token is None
+    if is_thrown_away() or (is_plain and is_planted_in(frame)):
         return token
 
     with faults_reported(raising=ValueError if strict else ()):
         slots = Slots()
         returned = None if token is None else Token(token, locals_of(frame), slots)
-        stack = TracedStack(frame, slots, filter_frames, num_frames, shown)
+        stack = TracedStack(frame, slots, filter_frames, num_frames, shown, is_branch)
         templates = stack.while_tracing()
         try:
             test = _test(when, stack, templates, slots)
@@ -79,16 +102,14 @@ def break_at(
             limit,
             ordered,
             returned,
-            dict.fromkeys(returned.names, returned.template) if returned else {},
+            {},
             base,
             problems,
             jdb_keywords,
         )
         results = bind_probe(probe, test.condition, slots.arrays)
-        if returned and any(
-            new is not old for new, old in zip(results, slots.arrays, strict=False)
-        ):
-            return returned.rebuilt(results)
+        if returned:
+            return returned.hand_back(slots.arrays, results)
     return token
 
 
@@ -98,5 +119,5 @@ def _test(when: Any, stack: TracedStack, templates: list[Template], slots: Slots
     opening = next((i for i, template in enumerate(templates) if template.frame.variables), 0)
     # The expression gets copies, so that calling a module in it cannot change the program.
     mapper = filler(lambda slot: as_typed(slot, slots.arrays[slot.position]))
-    frame = templates[opening].filled(mapper) if opening < stack.safe_count else None
+    frame = templates[opening].filled(mapper) if stack.is_safe(opening) else None
     return compile_test(when, frame, stack.is_staged)

@@ -6,8 +6,8 @@ import jax
 
 from jaxtui.capture import notices
 from jaxtui.capture.frames import frames_of, wait_for_arrays
-from jaxtui.capture.lines import plant
-from jaxtui.capture.postponed import NEEDS_FLAG
+from jaxtui.capture.lines import PLANTER
+from jaxtui.capture.postponed import no_steps
 from jaxtui.capture.stepping import LIVE
 from jaxtui.engine.scope import PROMPT_FILENAME
 from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
@@ -16,15 +16,19 @@ from jaxtui.jax_internals.callback import (
     DebuggerFrame,
     debugger_lock_released,
     inspect_breakpoint_call,
+    is_muted,
 )
 from jaxtui.session import Hit, current_session, faults_reported, is_ignored
 from jaxtui.values.stop import Stop
+from jaxtui.values.subnormals import subnormals_kept
 
 
 def on_breakpoint(frames: list[DebuggerFrame], keywords: dict[str, Any]) -> None:
-    if is_ignored() or any(frame.filename == PROMPT_FILENAME for frame in frames):
+    if is_ignored() or is_muted(frames):
+        return
+    if any(frame.filename == PROMPT_FILENAME for frame in frames):
         return  # An expression at the prompt may call code that has a breakpoint.
-    with debugger_lock_released():
+    with debugger_lock_released(), subnormals_kept():
         hit = None
         with faults_reported():
             hit = _hit(inspect_breakpoint_call(frames), dict(keywords))
@@ -50,5 +54,5 @@ def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
     place = call.frames[0]
     return Hit(
         place.filename, place.lineno, trigger, capture, call.origin, problems,
-        jdb, plant, steps=NEEDS_FLAG if call.origin.compiled else LIVE,
+        jdb, PLANTER, steps=no_steps(call.origin.caller) if call.origin.compiled else LIVE,
     )  # fmt: skip

@@ -12,7 +12,7 @@ from jaxtui.capture.sources import globals_of, source_as_traced, source_of
 from jaxtui.engine.variables.mapper import ArrayMapper
 from jaxtui.engine.variables.structure import arrays_in, is_held_by_reference
 from jaxtui.jax_internals import arrays
-from jaxtui.jax_internals.callback import BreakpointCall, DebuggerFrame, is_hidden
+from jaxtui.jax_internals.callback import BreakpointCall, DebuggerFrame, is_hidden, launched_code
 from jaxtui.values.arrays import Missing
 from jaxtui.values.running import locals_of, stack_from
 from jaxtui.values.source import Source, is_library
@@ -41,6 +41,7 @@ def frames_of(call: BreakpointCall) -> list[Frame]:
             replace(frame, note=AS_TRACED, notes={}) for frame in frames[inside:]
         ]
 
+    inside = max(inside, _count_traced(call, running))
     inside = _first_running(call.frames, running, inside)
     outer = call.frames[inside:]
     callers = [_current_caller(live, outer) for live in running]
@@ -65,6 +66,20 @@ def wait_for_arrays(frames: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
     own = [variables for i, (file, variables) in enumerate(frames) if not (i and is_library(file))]
     for array in arrays_in([value for variables in own for value in variables.values()]):
         arrays.wait_until_ready(array)
+
+
+def _count_traced(call: BreakpointCall, running: list[FrameType]) -> int:
+    """How many frames lead up to the jitted function. They need hold no tracer."""
+    if (code := launched_code(call.origin.caller)) is None:
+        return 0
+    lines = {lineno for *_, lineno in code.co_lines()}
+    frames = call.frames
+    own = [i for i, f in enumerate(frames) if f.filename == code.co_filename and f.lineno in lines]
+    if own:
+        return own[0] + 1
+    # `num_frames=` has cut the stack off below that function.
+    places = {(frame.f_code.co_filename, frame.f_lineno) for frame in running}
+    return len(frames) if places.isdisjoint((f.filename, f.lineno) for f in frames) else 0
 
 
 def _first_running(traced: Sequence[DebuggerFrame], running: list[FrameType], inside: int) -> int:

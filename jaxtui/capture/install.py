@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any
 
 from jaxtui.capture.head_start import expect_stop
-from jaxtui.capture.imports import when_imported
 from jaxtui.jax_internals import before_backends, hide_our_frames
 from jaxtui.jax_internals.needs import Part, works
+from jaxtui.values.imports import when_imported
 
 
 @functools.cache
@@ -34,9 +34,9 @@ def _redirect(jax: ModuleType) -> None:
         if not works(Part.PROBES):
             return original(backend="tui", **keywords)
         expect_stop(keywords)
-        from jaxtui.capture.breakpoint import break_at
+        from jaxtui.capture.breakpoint import break_in_caller
 
-        return break_at(sys._getframe(1), keywords, strict=False)
+        return break_in_caller(breakpoint, sys._getframe(), keywords, strict=False)
 
     hide_our_frames()
     jax.debug.breakpoint = breakpoint

@@ -13,6 +13,7 @@ from jaxtui.engine.scope import compile_expression
 from jaxtui.engine.triggers import AN_ARRAY, TROUBLE_WORDS, ConditionError, check_syntax, trouble_in
 from jaxtui.engine.variables.structure import arrays_in
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.aside import aside
 from jaxtui.values.objects import is_definition
 from jaxtui.values.source import names_in
 from jaxtui.values.stop import Frame
@@ -51,14 +52,15 @@ def check_condition(when: Any) -> None:
 def compile_test(when: Any, frame: Frame | None, is_staged: bool) -> Test:
     """`frame` holds tracers. It is None if the stop opens on a frame that the trace cannot use."""
     if not isinstance(when, str):
-        return Test(any_of([when]))
+        return Test(aside(lambda: any_of([when])) if np.ndim(when) else any_of([when]))
     when = when.strip()
     if frame is None:
         return Test(True, on_host=when)
     if when in TROUBLE_WORDS:
-        return Test(has_trouble(when, list(arrays_in(list(frame.variables.values())))), when)
+        candidates = list(arrays_in(list(frame.variables.values())))
+        return Test(aside(lambda: has_trouble(when, candidates)), when)
     try:
-        condition = any_of([evaluate(when, {**frame.globals, **frame.locals})])
+        condition = aside(lambda: any_of([evaluate(when, {**frame.globals, **frame.locals})]))
     except NameError as error:
         raise ValueError(f"The condition `{when}` raised {error_text(error)}.") from None
     except Exception:
@@ -77,7 +79,7 @@ def has_trouble(word: str, candidates: Sequence[Any]) -> Any:
     for array in candidates:
         if arrays.is_tracer(array):
             if jnp.issubdtype(array.dtype, jnp.inexact):
-                found.append(_traced_trouble(jax.lax.stop_gradient(array), word))
+                found.append(_traced_trouble(array, word))
             continue
         arrays.wait_until_ready(array)
         found.append(bool(trouble_in(array, word)))
@@ -86,13 +88,17 @@ def has_trouble(word: str, candidates: Sequence[Any]) -> Any:
 
 def any_of(conditions: Sequence[Any]) -> Any:
     """A Python bool if that much is known now, else a traced scalar."""
-    traced = [jnp.any(condition) for condition in conditions if arrays.is_tracer(condition)]
+    traced = [x if _is_flag(x) else jnp.any(x) for x in conditions if arrays.is_tracer(x)]
     for condition in conditions:
         if not arrays.is_tracer(condition) and (
             np.asarray(condition).any() if arrays.is_array(condition) else condition
         ):
             return True
     return functools.reduce(jnp.logical_or, traced) if traced else False
+
+
+def _is_flag(array: Any) -> bool:
+    return bool(array.dtype == bool and not array.ndim)
 
 
 def _traced_trouble(array: Any, word: str) -> Any:

@@ -5,19 +5,23 @@ the steps are made in a recording of it. The stops that were passed come afterwa
 """
 
 import contextlib
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
 
 from jaxtui.engine.pause import Motion, Steps
+from jaxtui.engine.threads import main_frame
+from jaxtui.jax_internals.callback import is_compiled_ahead
 from jaxtui.session import Hit
 from jaxtui.values.running import stack_from
 
 MAX_BYTES = 1 << 30
 _HIT_BYTES = 1 << 13
-NEEDS_FLAG = Steps(why_not="This is compiled code. `jaxtui run --step` can step through it.")
 _by_launcher: dict[FrameType, "Postponed"] = {}
+is_offered = threading.Event()
+"""Set once `--step` is on."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,18 @@ class Postponed:
             return self.request is not None
 
         return replace(hit, steps=steps, is_held_back=is_held_back)
+
+
+def no_steps(caller: FrameType | None) -> Steps:
+    """Says why a compiled call cannot be stepped through, and what would help, if anything."""
+    if is_compiled_ahead(caller or main_frame()):
+        fix = "Call the jitted function itself" + ", under `jaxtui run --step`" * (
+            not is_offered.is_set()
+        )
+        return Steps(why_not=f"A function from `lower(...).compile()` cannot be replayed. {fix}.")
+    if is_offered.is_set():
+        return Steps(why_not="This call was launched in a way that cannot be replayed.")
+    return Steps(why_not="This is compiled code. `jaxtui run --step` can step through it.")
 
 
 def postponed_by(caller: FrameType | None) -> Postponed | None:

@@ -8,11 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.capture import device_stats
+from jaxtui.capture import device_moments, device_stats
+from jaxtui.jax_internals.arrays import is_tracer
 from jaxtui.jax_internals.host_call import call_host
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.probe import Lowering, bind_probe
+from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.link.log import warn_once
+from jaxtui.values.numerics import stats
+from jaxtui.values.subnormals import subnormals_kept
 from jaxtui.values.summary import Summary
 from jaxtui.values.text import error_text
 
@@ -20,26 +24,32 @@ Receiver = Callable[[Summary, int, object], None]
 """Gets the summary, the device's position, and the launch, or None in eager code."""
 
 
-def report(leaves: Sequence[Any], receive: Receiver) -> None:
-    """One summary covers all the leaves and all `vmap` lanes."""
-    parts = [part for leaf in leaves for part in _moments(jax.lax.stop_gradient(leaf))]
-    bind_probe(_Reporter(receive), True, parts)
+def report(leaves: Sequence[Any], receive: Receiver, subject: str) -> None:
+    """One summary covers all the leaves and all `vmap` lanes. `subject` names it in warnings."""
+    on_device = [leaf for leaf in leaves if _is_jax(leaf)]
+    # JAX would round NumPy's float64, and Python's, to float32.
+    known = [stats.measure(np.asarray(leaf)) for leaf in leaves if not _is_jax(leaf)]
+    bind_probe(_Reporter(receive, subject, known), True, on_device)
 
 
 @dataclass(frozen=True, eq=False)
 class _Reporter:
-    """A probe whose arrays are moments, two for each leaf."""
+    """A probe that reduces its arrays when it is compiled, so that no transform sees that."""
 
     receive: Receiver
+    subject: str
+    known: Sequence[Summary]
+    """Of the leaves that are on the host already."""
     returns: int = 0
     ordered: bool = False
 
     def __repr__(self) -> str:
-        return "the report of a watch or a layer"
+        return self.subject
 
     def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-        parts = [np.asarray(array) for array in arrays]
-        self.receive(device_stats.merge(list(zip(parts[::2], parts[1::2], strict=True))), 0, None)
+        with own_arithmetic(arrays):
+            records = [np.asarray(_moments(array)) for array in arrays]
+        self._deliver(records, 0, None)
         return ()
 
     def stage(
@@ -48,24 +58,31 @@ class _Reporter:
         launches = where.launches()
         receipt = [] if where.placement.automatic_axes else [np.array(True)]
 
-        def on_host(position: Any, counts: Any, measures: Any) -> Sequence[Any]:
-            try:
-                summary = device_stats.merge([(counts, measures)])
-                self.receive(summary, int(position), launches.current)
-            except Exception as error:
-                warn_once(f"could not keep statistics ({error_text(error)}). The program goes on.")
+        def on_host(position: Any, *records: Any) -> Sequence[Any]:
+            self._deliver(records, int(position), launches.current)
             return receipt
 
-        # Each argument of a callback has its price, so all leaves travel as two.
-        counts = jnp.concatenate([array.reshape(-1, 5) for array in arrays[::2]])
-        measures = jnp.concatenate([array.reshape(-1, 4) for array in arrays[1::2]])
-        counts = counts * condition  # It is true, once the probe before this one has run.
-        return call_host(on_host, [counts, measures], receipt, where.placement, ordered=False)
+        # Each argument of a callback has its price, so all leaves travel as one.
+        records = [_moments(array) for array in arrays] or [np.zeros(device_moments.WORDS, "u4")]
+        # The condition is true, once the probe before this one has run.
+        stacked = jnp.stack(records) * condition
+        return call_host(on_host, [stacked], receipt, where.placement, ordered=False)
 
     def without(self, positions: frozenset[int]) -> None:
         """A tangent that never gets a value has no statistics."""
 
+    def _deliver(self, records: Sequence[Any], device: int, launch: object) -> None:
+        try:
+            with subnormals_kept():
+                self.receive(
+                    stats.combined([device_stats.merge(records), *self.known]), device, launch
+                )
+        except Exception as error:
+            warn_once(f"could not keep statistics ({error_text(error)}). The program goes on.")
 
-@jax.jit
-def _moments(array: Any) -> tuple[Any, Any]:
-    return device_stats.quick_moments(array)
+
+def _is_jax(leaf: Any) -> bool:
+    return is_tracer(leaf) or isinstance(leaf, jax.Array)
+
+
+_moments = jax.jit(device_moments.quick_moments)

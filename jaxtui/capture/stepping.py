@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from jaxtui.capture.frames import visible_frames
-from jaxtui.capture.lines import plant
+from jaxtui.capture.lines import PLANTER
 from jaxtui.engine.pause import Motion, Pause, Steps
 from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals import tracing
@@ -50,7 +50,7 @@ def show_finished(
     place = stop.place
     hit = Hit(
         place.filename, place.lineno, trigger, lambda: stop, Origin(False, sys._getframe()),
-        plant=plant, steps=Steps(_step_after_call, records=records), motion=motion,
+        planter=PLANTER, steps=Steps(_step_after_call, records=records), motion=motion,
     )  # fmt: skip
     return current_session().handle(hit)
 

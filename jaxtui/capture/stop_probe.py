@@ -14,8 +14,8 @@ import numpy as np
 from jaxtui.capture import notices
 from jaxtui.capture.arrival import Arrival
 from jaxtui.capture.budget import Shipment
-from jaxtui.capture.lines import plant
-from jaxtui.capture.postponed import NEEDS_FLAG, postponed_by
+from jaxtui.capture.lines import PLANTER
+from jaxtui.capture.postponed import no_steps, postponed_by
 from jaxtui.capture.stepping import LIVE
 from jaxtui.capture.templates import Template, filler
 from jaxtui.capture.token import Token
@@ -26,10 +26,11 @@ from jaxtui.jax_internals.callback import Origin, find_origin, host_copy
 from jaxtui.jax_internals.host_call import Placement, call_host
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.probe import Lowering
-from jaxtui.jax_internals.workbench import unchecked
+from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.session import Hit, current_session, faults_reported
 from jaxtui.values.arrays import Array
 from jaxtui.values.stop import Device, Edit, Frame, Lanes, Stop
+from jaxtui.values.subnormals import subnormals_kept
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class StopProbe:
     absent: frozenset[int] = frozenset()
 
     def __repr__(self) -> str:
-        return self.place.place
+        return f"the breakpoint at {self.place.place}"
 
     @property
     def returns(self) -> int:
@@ -80,7 +81,7 @@ class StopProbe:
         if not np.asarray(condition).any() or current_session().is_off:
             return returned
         shipment = self._shipment(batch, arrays)
-        with unchecked():
+        with own_arithmetic(arrays):
             packed = [np.asarray(array) for array in shipment.pack(arrays)]
         shardings = dict(enumerate(map(jax_arrays.sharding_of, arrays)))
         arrival = self._arrival(batch, shipment, packed, shardings)
@@ -118,6 +119,7 @@ class StopProbe:
                 executable, can_edit, warnings, launches.current, position,
             )  # fmt: skip
 
+        @subnormals_kept()
         def on_host(position: Array, condition: Array, *packed: Array) -> Sequence[Any]:
             call = None
             with faults_reported():
@@ -147,7 +149,7 @@ class StopProbe:
     def _stop(self, call: _Call) -> None:
         hit = Hit(
             self.place.filename, self.place.lineno, self.trigger, lambda: self._capture(call),
-            call.origin, self.problems, self.jdb_keywords, plant, call.launch,
+            call.origin, self.problems, self.jdb_keywords, PLANTER, call.launch,
         )  # fmt: skip
         postponed = postponed_by(call.caller) if call.origin.compiled else None
         before = list(call.arrival.arrays)
@@ -155,7 +157,7 @@ class StopProbe:
             size = sum(getattr(array, "nbytes", 0) for array in before)
             hit = postponed.steppable(hit, self, call.position, size)
         elif call.origin.compiled:
-            hit = replace(hit, steps=NEEDS_FLAG)
+            hit = replace(hit, steps=no_steps(call.caller))
         else:
             hit = replace(hit, steps=LIVE)
             with faults_reported():

@@ -10,7 +10,8 @@ import jax
 
 from jaxtui.engine.variables.mapper import ArrayMapper
 from jaxtui.engine.variables.structure import Parts, function_parts, parts_of
-from jaxtui.jax_internals import arrays, tracing
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.aside import detached
 from jaxtui.values.arrays import Missing
 from jaxtui.values.objects import own_attributes
 from jaxtui.values.stop import Frame
@@ -60,7 +61,7 @@ class Slots:
                 getattr(array, "weak_type", False),
             )
             if is_callers:
-                self.arrays.append(tracing.detached(array))
+                self.arrays.append(detached(array))
             else:
                 # A callback cannot take a key, and reading its bits does not count as a use.
                 self.arrays.append(jax.random.key_data(array) if is_key else array)

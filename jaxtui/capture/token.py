@@ -8,27 +8,45 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtui.capture.arrival import Arrival
+from jaxtui.capture.passing import Passing
 from jaxtui.capture.templates import Slot, Slots, as_typed
-from jaxtui.jax_internals import arrays
-from jaxtui.values.arrays import type_label
+from jaxtui.jax_internals import arrays, tracing
+from jaxtui.values.arrays import Array, type_label
 from jaxtui.values.stop import Refused
+
+_CONSTANT = "It is a constant of the compiled function. Pass it in as an argument to change it."
 
 
 class Token:
+    """Its tracers go through the probe. Its other leaves stay the objects that they are."""
+
     def __init__(self, value: Any, variables: Mapping[str, Any], slots: Slots) -> None:
         """Take the token's arrays first, since the probe returns its first arrays."""
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(value)
-        self._leaves = [slots.take(_as_array(x)) if _is_data(x) else x for x in leaves]
+        self._passing: Passing | None = Passing(value, leaves)
+        traced = self._passing.stored(x for x in leaves if _is_traced(x))
+        self._slots = {id(tracer): slots.take(tracer) for tracer in traced}
+        self._traced = traced
+        # The probe lives on in JAX's caches, so it must hold no tracer.
+        self._leaves = [self._slots.get(id(x)) if arrays.is_tracer(x) else x for x in leaves]
+        self._is_staged = tracing.is_staging()
+        self._assigned: dict[int, tuple[Any, Any]] = {}
         self.count = len(slots.arrays)
-        self.template = self._structure.unflatten(self._leaves)
         self.names = tuple(name for name, local in variables.items() if local is value)
 
-    def rebuilt(self, returned: Sequence[Any]) -> Any:
-        return self._structure.unflatten(
-            as_typed(leaf, returned[leaf.position]) if type(leaf) is Slot else leaf
-            for leaf in self._leaves
-        )
+    def hand_back(self, operands: Sequence[Any], returned: Sequence[Any]) -> Any:
+        """What the program gets. Call this once, with the probe's arrays and its results."""
+        passing, self._passing, traced, self._traced = self._passing, None, self._traced, []
+        assert passing is not None
+        pairs = [
+            (tracer, as_typed(slot, returned[slot.position]))
+            for tracer, slot in zip(traced, self._slots.values(), strict=True)
+            if returned[slot.position] is not operands[slot.position]
+        ]
+        with tracing.evaluating():
+            pairs += [(old, _like(old, new)) for old, new in self._assigned.values()]
+        return passing.edited(pairs)
 
     def assign(self, arrival: Arrival, lane: int | None, value: Any) -> None:
         """Write a new value into what the program will get, or refuse it and change nothing."""
@@ -36,19 +54,33 @@ class Token:
         leaves, structure = jax.tree.flatten(value)
         if structure != self._structure:
             raise Refused(f"The program expects {self._structure}, not {structure}.")
-        updates: dict[int, Any] = {}
-        for slot, leaf in zip(self._leaves, leaves, strict=True):
-            if type(slot) is not Slot:
-                if leaf is not slot and leaf != slot:
-                    raise Refused(f"{slot!r} is not an array, and cannot be changed.")
+        updates: dict[int, tuple[Any, Any]] = {}
+        for old, leaf in zip(self._leaves, leaves, strict=True):
+            if type(old) is Slot:
+                new = _checked(leaf, arrival.value(old, lane))
+            elif _is_data(old):
+                new = _checked(leaf, old if arrays.is_array(old) else np.asarray(old))
+                if self._is_staged and not _is_equal(new, old):
+                    raise Refused(_CONSTANT)
+            elif old is not None and leaf is not old and leaf != old:
+                raise Refused(f"{old!r} is not an array, and cannot be changed.")
+            else:
                 continue
-            new = _checked(leaf, arrival.value(slot, lane))
-            if not np.array_equal(updates.setdefault(slot.position, new), new, equal_nan=True):
+            if not _is_equal(updates.setdefault(id(old), (old, new))[1], new):
                 raise Refused("Two leaves of the token are one array, and cannot be told apart.")
-        for position, new in updates.items():
-            changed = np.array(arrival.arrays[position])
-            changed[arrival.index(position, lane)] = new
-            arrival.arrays[position] = changed
+        for key, (old, new) in updates.items():
+            if type(old) is Slot:
+                changed = np.array(arrival.arrays[old.position])
+                changed[arrival.index(old.position, lane)] = new
+                arrival.arrays[old.position] = changed
+            elif _is_equal(new, old):
+                self._assigned.pop(key, None)
+            else:
+                self._assigned[key] = old, new
+
+
+def _is_traced(leaf: Any) -> bool:
+    return arrays.is_tracer(leaf) and tracing.is_plain_array(leaf)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -57,18 +89,36 @@ def _is_data(leaf: Any) -> bool:
     return type(leaf) in (float, complex)
 
 
-def _as_array(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+def _is_equal(contents: Array, leaf: Any) -> bool:
+    return bool(np.array_equal(contents, _contents(leaf), equal_nan=True))
+
+
+def _contents(leaf: Any) -> Array:
+    return np.asarray(arrays.read(leaf) if isinstance(leaf, jax.Array) else leaf)
+
+
+def _like(old: Any, contents: Array) -> Any:
+    if isinstance(old, jax.Array) and arrays.is_key(old):
+        return jax.random.wrap_key_data(jnp.asarray(contents), impl=jax.random.key_impl(old))
+    if isinstance(old, jax.Array):
+        return arrays.placed_like(old, contents)
+    return contents.copy() if type(old) is np.ndarray else type(old)(contents)
+
+
+def _takes(dtype: Any, number: complex) -> bool:
+    """Whether a Python number fits a dtype's kind."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+    return bool(jnp.result_type(dtype, number) == dtype)
 
 
 def _checked(new: Any, old: Any) -> Any:
     expected = type_label(old.shape, old.dtype)
     if not (arrays.is_array(new) or isinstance(new, int | float | complex)):
         raise Refused(f"The program expects {expected}, not {type(new).__name__}.")
-    if not arrays.is_array(new) and jnp.result_type(old.dtype, new) == old.dtype:
+    if not arrays.is_array(new) and _takes(old.dtype, new):
         new = np.asarray(new, old.dtype)
     elif getattr(new, "dtype", None) != old.dtype:
         new = jnp.asarray(new)  # NumPy's float64 is JAX's float32.
     if (new.shape, new.dtype) != (old.shape, old.dtype):
         raise Refused(f"The program expects {expected}, not {type_label(new.shape, new.dtype)}.")
-    return np.asarray(arrays.read(new))
+    return _contents(new)

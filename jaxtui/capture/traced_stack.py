@@ -42,14 +42,17 @@ class TracedStack:
         filter_frames: bool = True,
         num_frames: int | None = None,
         shown: dict[str, Any] | None = None,
+        is_branch: bool = False,
     ) -> None:
         """Record the stack from `start`. With no `slots`, no tracer is taken.
 
-        `shown` holds variables that the innermost frame gets besides its own.
+        `shown` holds variables that the innermost frame gets besides its own. If it `is_branch`,
+        `start` is a frame of ours that JAX traces anew each time, and is left out.
         """
         self._filter_frames, self._limit = filter_frames, num_frames
         levels = _levels(start, filter_frames)
-        self.safe_count = _count_safe(levels)
+        self._skipped = int(is_branch)
+        self._safe_count = _count_safe(levels, is_branch)
         """How many frames, from the innermost, hold the values of each call."""
         staged = _count_inside(levels, tracing.stages)
         transformed = _count_inside(levels, lambda run: any(map(tracing.is_jax_frame, run)))
@@ -57,13 +60,13 @@ class TracedStack:
             staged = transformed
         self._staged: list[Template] = []
         self._eager: dict[object, dict[str, Any]] = {}
-        self._outermost_safe = levels[self.safe_count - 1].frame.f_code.co_name
+        self._outermost_safe = levels[self._safe_count - 1].frame.f_code.co_name
         self.is_staged = staged > 0
-        reader = _Reader(levels, self.safe_count, slots)
-        for depth, level in enumerate(levels[:transformed][:num_frames]):
+        reader = _Reader(levels, self._safe_count, slots)
+        for depth, level in list(enumerate(levels[:transformed]))[self._skipped :][:num_frames]:
             if depth < staged:
                 self._staged.append(reader.template(depth))
-            elif depth < self.safe_count:
+            elif depth < self._safe_count:
                 self._eager[_identity(level.frame)] = reader.traced_variables(depth)
         self._shown = {name: reader.read(value) for name, value in (shown or {}).items()}
         self._start = None if staged else _identity(start)
@@ -72,6 +75,9 @@ class TracedStack:
             replace(running_frame(level.frame, {}), note=f"{NOT_CAPTURED}: its thread is unknown")
             for level in levels[staged:][:num_frames]
         ]
+
+    def is_safe(self, depth: int) -> bool:
+        return depth + self._skipped < self._safe_count
 
     def while_tracing(self) -> list[Template]:
         """The frames as they are now. Call this once: it lets go of the running stack."""
@@ -96,7 +102,9 @@ class TracedStack:
     def _templates(self, caller: FrameType | None, executable: str) -> list[Template]:
         staged = self._staged
         if executable in (f"jit_{self._outermost_safe}", f"pmap_{self._outermost_safe}"):
-            staged = staged[: self.safe_count]  # It was first traced inside another function.
+            staged = staged[
+                : self._safe_count - self._skipped
+            ]  # It was first traced inside another function.
         if caller is None:
             return [*staged, *map(Template, self._outside)][: self._limit]
         running = self._running(caller)
@@ -198,9 +206,11 @@ def _count_inside(levels: list[_Level], encloses: Callable[[Sequence[FrameType]]
     return max((i + 1 for i, level in enumerate(levels) if encloses(level.hidden)), default=0)
 
 
-def _count_safe(levels: list[_Level]) -> int:
+def _count_safe(levels: list[_Level], is_branch: bool) -> int:
     for depth, level in enumerate(levels[:-1]):
         boundary = tracing.boundary_in(level.hidden)
+        if is_branch and not depth and tracing.is_conditional(level.hidden):
+            continue
         if boundary is Boundary.SEALED or (
             boundary is Boundary.CACHED and not _may_cross(levels, depth)
         ):

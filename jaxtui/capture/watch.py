@@ -1,6 +1,6 @@
 """`jaxtui.watch`: the identity, with a history of a value and of its gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -12,16 +12,19 @@ import numpy as np
 from jaxtui.capture import on_device
 from jaxtui.capture.breakpoint import break_at
 from jaxtui.capture.budget import copy_limit
+from jaxtui.capture.passing import Passing
 from jaxtui.capture.reports import report
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.capture.templates import Slots
-from jaxtui.capture.traced_stack import TracedStack
+from jaxtui.capture.traced_stack import NOT_CAPTURED, TracedStack
 from jaxtui.engine.triggers import AN_ARRAY, TROUBLE_WORDS, Trigger
 from jaxtui.jax_internals import arrays, tracing
+from jaxtui.jax_internals.aside import aside
 from jaxtui.jax_internals.gradient_tap import tap_gradients
 from jaxtui.jax_internals.probe import bind_probe
 from jaxtui.session import current_session, is_ignored
 from jaxtui.values.stop import Stop
+from jaxtui.values.summary import Summary
 from jaxtui.values.text import error_line
 
 VALUE, GRADIENT = "value", "grad"
@@ -32,47 +35,37 @@ def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
         raise TypeError(f'The name must be a string, as in watch(x, "x"), not {name!r}.')
     if when is not None:
         on_device.check_condition(when)
-    structure: Any
-    leaves, structure = jax.tree.flatten(value)
-    numeric = [i for i, leaf in enumerate(leaves) if _is_number(leaf)]
-    if not numeric:
+    leaves = jax.tree.leaves(value)
+    numbers = list(filter(_is_number, leaves))
+    if not numbers:
         raise TypeError(f"There is no array of numbers to watch in this {type(value).__name__}.")
     if is_ignored() or tracing.is_thrown_away():
         return value
 
-    def with_leaves(replacements: dict[int, Any], others: Sequence[Any]) -> Any:
-        return structure.unflatten(replacements.get(i, other) for i, other in enumerate(others))
-
     test = _Test(when, name, frame.f_globals)
-    _record(name, VALUE, [leaves[i] for i in numeric])
+    _record(name, VALUE, numbers)
     if when is not None:
         keywords = {"when": test.on(value), "name": name}
-        break_at(
-            frame,
-            keywords,
-            True,
-            {VALUE: value},
-            Stop((), reason=test.reason(VALUE), culprit=VALUE),
-        )
-    if not tracing.is_transformed():
+        base = Stop((), reason=test.reason(VALUE), culprit=VALUE)
+        break_at(frame, keywords, True, {VALUE: value}, base)
+    passing = Passing(value, leaves)
+    traced = passing.stored(filter(arrays.is_tracer, numbers))
+    floats = [x for x in traced if jnp.issubdtype(x.dtype, jnp.inexact)]
+    if not floats:
         return value
 
-    floats = [i for i in numeric if jnp.issubdtype(jnp.result_type(leaves[i]), jnp.inexact)]
-    # The tap lives on in JAX's caches, so it must hold no tracer.
-    constants = [arrays.missing(x, "not captured") if arrays.is_tracer(x) else x for x in leaves]
-    stop_backwards = _backward_stop(frame, test) if isinstance(when, str) or when is True else None
+    stops_backwards = isinstance(when, str) or when is True
+    keep = [*floats, *(x for x in traced if not jnp.issubdtype(x.dtype, jnp.inexact))]
+    stop = _BackwardStop(frame, test, passing, leaves, keep) if stops_backwards else None
 
     def on_gradients(gradients: dict[int, Any], kept: Sequence[Any]) -> None:
         _record(name, GRADIENT, list(gradients.values()))
-        if stop_backwards:
-            by_leaf = {floats[position]: gradient for position, gradient in gradients.items()}
-            then = with_leaves(dict(zip(numeric, kept, strict=True)), constants)
-            stop_backwards(then, with_leaves(by_leaf, [None] * len(constants)))
+        if stop:
+            stop.bind(gradients, kept)
 
-    keep = [leaves[i] for i in numeric] if stop_backwards else []
-    tapped = tap_gradients([leaves[i] for i in floats], keep, on_gradients)
-    pairs = zip(floats, tapped, strict=True)
-    return with_leaves({i: new for i, new in pairs if arrays.is_tracer(leaves[i])}, leaves)
+    tapped = tap_gradients(floats, keep if stop else [], on_gradients)
+    # Another use of the original must not count for this watch's gradient, so it is a copy.
+    return passing.edited(zip(floats, tapped, strict=True), only_modules=True)
 
 
 class _Test:
@@ -87,8 +80,9 @@ class _Test:
         return _Test(self._text or True, self.name, self._names)
 
     def on(self, tree: Any) -> Any:
-        if not self._text:
-            return self._fixed
+        return aside(lambda: self._evaluate(tree)) if self._text else self._fixed
+
+    def _evaluate(self, tree: Any) -> Any:
         if self._text in TROUBLE_WORDS:
             return on_device.has_trouble(self._text, [*map(_as_array, jax.tree.leaves(tree))])
         try:
@@ -106,28 +100,50 @@ class _Test:
         return f"{self._text} for {subject}" if self._text else ""
 
 
-def _backward_stop(frame: FrameType, forward: _Test) -> Callable[[Any, Any], None]:
-    stack, test, limit = TracedStack(frame, None), forward.for_later(), copy_limit()
-    place = replace(stack.while_tracing()[0].frame, locals={})
-    base = Stop(
-        (), reason=test.reason(GRADIENT), culprit=GRADIENT, backward=True, pair=(VALUE, GRADIENT)
-    )
+class _BackwardStop:
+    """The stop for a watch's gradient. It lives on in JAX's caches, so it holds no tracer."""
 
-    def stop(value: Any, gradient: Any) -> None:
-        slots = Slots()
+    def __init__(
+        self,
+        frame: FrameType,
+        forward: _Test,
+        passing: Passing,
+        leaves: Sequence[Any],
+        keep: Sequence[Any],
+    ) -> None:
+        """The tap is on the first few of `keep`, and brings them all to the backward pass."""
+        self._stack, self._test = TracedStack(frame, None), forward.for_later()
+        self._place = replace(self._stack.while_tracing()[0].frame, locals={})
+        self._limit = copy_limit()
+        gaps = {id(x): arrays.missing(x, NOT_CAPTURED) for x in leaves if arrays.is_tracer(x)}
+        self._kept = [gaps[id(x)] for x in keep]
+        self._leaves = [gaps.get(id(leaf), leaf) for leaf in leaves]
+        outline = passing.copy_with(zip(leaves, self._leaves, strict=True))
+        self._outline = Passing(outline, self._leaves)
+
+    def bind(self, gradients: dict[int, Any], kept: Sequence[Any]) -> None:
+        slots, test, copy_with = Slots(), self._test, self._outline.copy_with
+        absent = [(leaf, None) for leaf in self._leaves if _is_number(leaf)]
+        slopes = [(self._kept[position], array) for position, array in gradients.items()]
+        values = zip(self._kept, map(jnp.asarray, kept), strict=True)  # It may be a Python number.
         shown = {
-            name: jax.tree.map(lambda x: slots.take(x) if isinstance(x, jax.Array) else x, tree)
-            for name, tree in [(VALUE, value), (GRADIENT, gradient)]
+            VALUE: copy_with((gap, slots.take(array)) for gap, array in values),
+            GRADIENT: copy_with([*absent, *((gap, slots.take(array)) for gap, array in slopes)]),
         }
+        base = Stop(
+            (), reason=test.reason(GRADIENT), culprit=GRADIENT, backward=True,
+            pair=(VALUE, GRADIENT),
+        )  # fmt: skip
         trigger = Trigger(name=test.name, on_device=AN_ARRAY)
-        probe = StopProbe(stack, place, trigger, limit, shown=shown, base=base)
-        bind_probe(probe, test.on(gradient), slots.arrays)
-
-    return stop
+        probe = StopProbe(self._stack, self._place, trigger, self._limit, shown=shown, base=base)
+        bind_probe(probe, test.on(copy_with([*absent, *slopes])), slots.arrays)
 
 
 def _record(name: str, subject: str, leaves: Sequence[Any]) -> None:
-    report(leaves, lambda found, *_: current_session().memory.watches.record(name, subject, found))
+    def receive(summary: Summary, device: int, launch: object) -> None:
+        current_session().memory.watches.record(name, subject, summary)
+
+    report(leaves, receive, f"the watch `{name}`")
 
 
 def _is_number(leaf: Any) -> bool:

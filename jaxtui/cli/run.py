@@ -65,9 +65,9 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
 
     from jaxtui import launch
     from jaxtui.capture import layers, lines
-    from jaxtui.capture.imports import when_imported
     from jaxtui.capture.install import install
     from jaxtui.capture.lines.spec import Spec
+    from jaxtui.values.imports import when_imported
 
     try:
         for text in options.breakpoints:

@@ -2,14 +2,14 @@
 
 import codeop
 import re
-import warnings
-
-import jax
 
 from jaxtui.engine.commands import BY_NAME, Command
 from jaxtui.engine.commands.looking import run_python
 from jaxtui.engine.pause import CommandError, Pause, Resume
 from jaxtui.engine.scope import PROMPT_FILENAME, Outcome, parses
+from jaxtui.engine.variables.mapper import ArrayMapper
+from jaxtui.jax_internals.signals import Interrupted
+from jaxtui.values.one_thread import warnings_ignored
 from jaxtui.values.stop import Refused
 from jaxtui.values.text import Line, error_text, lines_of
 
@@ -45,6 +45,8 @@ class Console:
             if found:
                 return found[0].run(self.pause, found[1])
             self._python(line if self._block else line.strip().removeprefix("!").lstrip())
+        except Interrupted:
+            raise
         except KeyboardInterrupt:
             self.pause.say("Interrupted.", "notice")
         except CommandError as error:
@@ -130,13 +132,15 @@ class Console:
             except Refused as error:
                 scope.restore(name, self._accepted.get((lane, name), scope.frame.locals[name]))
                 raise CommandError(f"Refused: `{name}` is unchanged. {error}") from None
-            self._accepted[lane, name] = jax.tree.map(lambda leaf: leaf, scope.names[name])
+            self._accepted[lane, name] = ArrayMapper(lambda x: x, copies_all=True)(
+                scope.names[name]
+            )
             scope.assigned[name] = scope.names[name]
         return edited
 
 
 def _is_unfinished(source: str) -> bool:
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_ignored():
         try:
             return codeop.compile_command(source, PROMPT_FILENAME, "single") is None
         except SyntaxError:

@@ -1,7 +1,6 @@
 """The latest output and gradient of each module, put together from the reports of its calls."""
 
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jaxtui.values.numerics import stats
@@ -37,14 +36,14 @@ class _Reports:
         summaries.append(summary)
         self.is_pooled |= len(summaries) > MAX_ITERATIONS
         if self.is_pooled:
-            summaries[:] = [_pooled(summaries)]
+            summaries[:] = [stats.combined(summaries)]
 
     def iterations(self) -> list[Summary]:
         lists = list(self.by_device.values())
         if self.is_pooled:
-            return [_pooled([summary for summaries in lists for summary in summaries])]
+            return [stats.combined([summary for summaries in lists for summary in summaries])]
         length = max(map(len, lists), default=0)
-        return [_pooled([own[i] for own in lists if i < len(own)]) for i in range(length)]
+        return [stats.combined([own[i] for own in lists if i < len(own)]) for i in range(length)]
 
 
 @dataclass
@@ -132,14 +131,3 @@ def _in_call_order(rows: list[tuple[Site, int, int, Layer]]) -> list[Layer]:
         loop, count = (loop, count) if calls == count else (site.rank, calls)
         keyed.append(((loop, call, site.rank), layer))
     return [layer for _, layer in sorted(keyed, key=lambda pair: pair[0])]
-
-
-def _pooled(summaries: Sequence[Summary]) -> Summary:
-    if len(summaries) == 1:
-        return summaries[0]
-    return Summary(
-        elements=sum(summary.elements for summary in summaries),
-        nan=sum(summary.nan for summary in summaries),
-        inf=sum(summary.inf for summary in summaries),
-        spread=stats.pooled(summaries),
-    )

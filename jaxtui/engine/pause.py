@@ -16,7 +16,7 @@ from jaxtui.engine.variables.node import Node
 from jaxtui.engine.variables.totals import Totals
 from jaxtui.engine.variables.tree import Tree
 from jaxtui.values.numerics.chunks import Checkpoint, carry_on
-from jaxtui.values.stop import Frame, Planted, Stop
+from jaxtui.values.stop import Frame, Planter, Stop
 from jaxtui.values.text import Line, Role, lines_of
 
 
@@ -62,8 +62,7 @@ class Pause:
     """The one on display: `live`, another lane of it, or an earlier stop."""
     breakpoint: Breakpoint
     memory: Memory
-    plant: Callable[[str], Sequence[Planted]] | None = None
-    """Adds a breakpoint to the program's code."""
+    planter: Planter | None = None
     steps: Steps = NO_STEPS
     motion: Motion | None = None
     # The front end sets these four.

@@ -8,7 +8,12 @@ from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+HELPER_NAME = "jaxtui"
 _this_thread = threading.local()
+
+
+class _Abandoned(BaseException):
+    """Ends a helper thread that nobody waits for any more."""
 
 
 def is_helper() -> bool:
@@ -36,10 +41,12 @@ def spawn(work: Callable[[], object]) -> threading.Thread | None:
         was_helper, _this_thread.is_helper = is_helper(), True
         try:
             work()
+        except _Abandoned:
+            return
         finally:
             _this_thread.is_helper = was_helper
 
-    thread = threading.Thread(target=run, name="jaxtui", daemon=True)
+    thread = threading.Thread(target=run, name=HELPER_NAME, daemon=True)
     try:
         thread.start()
     except RuntimeError:
@@ -79,7 +86,7 @@ def run_aside(work: Callable[[], T], interrupted: Callable[[], bool]) -> T:
     finally:
         # This ends a Python loop. A sleep or an XLA loop goes on, unheard.
         if thread and not done.is_set():
-            raise_in(thread, SystemExit)
+            raise_in(thread, _Abandoned)
     if errors:
         raise errors.pop()
     return results[0]

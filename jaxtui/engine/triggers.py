@@ -36,7 +36,9 @@ class Trigger:
     every: int = 1
     on_device: str = ""
     """A condition that the device has tested already."""
-    kind: Literal["breakpoint", "nan", "step"] = "breakpoint"
+    kind: Literal["breakpoint", "return", "nan", "step"] = "breakpoint"
+    line: int | None = None
+    """The one that the breakpoint goes by, if it stops on several, as a function's returns do."""
 
 
 STEP = Trigger(kind="step")

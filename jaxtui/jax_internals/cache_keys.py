@@ -4,16 +4,25 @@
 """
 
 import functools
+import inspect
+import itertools
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import jax
 from jax._src import config
+from jax._src.interpreters import partial_eval
+
+from jaxtui.jax_internals import no_tracing
+
+_names = itertools.count()
 
 
 def retrace_from_now_on() -> None:
+    no_tracing.lift()
     if hasattr(jax, "make_user_context"):
-        generation = _contexts()[0]
+        generation = _context("generation")
         generation.set_global(generation.value + 1)
     else:
         jax.config.update("jax_pgle_profiling_runs", config.pgle_profiling_runs.value + 1)
@@ -22,26 +31,36 @@ def retrace_from_now_on() -> None:
 def traced_apart(purpose: str, generation: int = 1) -> AbstractContextManager[Any]:
     """In the block, this thread has traces of its own, which the next such block finds again."""
     block: AbstractContextManager[Any]
-    if hasattr(jax, "make_user_context"):
-        apart = _contexts()[1]
+    if config.enable_pgle.value and hasattr(jax, "make_user_context"):
+        apart = _context("apart")
         block = apart(_number((apart.value, purpose, generation)))
-    else:  # A setting that is in every key, and that only a GPU profiler reads.
-        block = config.pgle_profiling_runs(
-            config.pgle_profiling_runs.value + 1000 * _number((purpose, generation))
-        )
+    else:  # A setting that is in every key, and that only that GPU profiler reads.
+        runs = config.pgle_profiling_runs
+        block = runs(runs.value % 1000 + 1000 * _number((runs.value // 1000, purpose, generation)))
     return block
 
 
+def trace_anew(function: Any) -> None:
+    """Keep JAX from finding the trace of this function that it is making now.
+
+    Its key has the name of what the function wraps, so that gets a name that was never used.
+    """
+    inner = inspect.unwrap(function)
+    stand_in = FunctionType(
+        inner.__code__, inner.__globals__, None, inner.__defaults__, inner.__closure__
+    )
+    stand_in.__name__ = f"{function.__name__}_{next(_names)}"
+    stand_in.__kwdefaults__ = inner.__kwdefaults__
+    function.__wrapped__ = stand_in
+    # Earlier traces hold their callers' tracers, and those their arrays. jax 0.7 has no such call.
+    if evict := getattr(getattr(partial_eval, "trace_to_jaxpr", None), "evict_weakref", None):
+        evict(function)
+
+
 @functools.cache
-def _contexts() -> tuple[Any, Any]:
-    """Making one changes every key, and so has all that was compiled compiled again."""
-    return jax.make_user_context(0), jax.make_user_context(0)
-
-
-def prepare() -> None:
-    """Call this before the program compiles, if a block of `traced_apart` may come later."""
-    if hasattr(jax, "make_user_context"):
-        _contexts()
+def _context(purpose: str) -> Any:
+    """Making one changes every key, and so has the whole program traced and compiled again."""
+    return jax.make_user_context(0)
 
 
 @functools.cache

@@ -1,13 +1,15 @@
 """Looks around from inside the callback of `jax.debug.breakpoint`."""
 
+import dataclasses
 import functools
 import gc
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,9 +21,14 @@ from jax._src.debugger.cli_debugger import CliDebugger as CliDebugger
 from jax._src.debugger.core import DebuggerFrame as DebuggerFrame
 
 from jaxtui.values.arrays import HostCopy
+from jaxtui.values.objects import own_attributes
+from jaxtui.values.one_thread import replaced
 from jaxtui.values.running import locals_of, stack_from
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_WRAPPERS = 10
+_MUTED = "muted by jaxtui"
+_describe_frame = DebuggerFrame.from_frameinfo
 _stops: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
 
@@ -101,6 +108,36 @@ def find_origin(frame: FrameType) -> Origin:
     while entry and entry.f_back and _jax_frame([entry.f_back], "_wrapped_callback"):
         entry = entry.f_back
     return Origin(entry is not None, (entry or frame).f_back)
+
+
+def is_compiled_ahead(caller: FrameType | None) -> bool:
+    """Whether this frame waits for a function from `lower(...).compile()`."""
+    launching = itertools.takewhile(lambda f: is_hidden(f.f_code.co_filename), stack_from(caller))
+    return any(frame.f_globals.get("__name__") == "jax._src.stages" for frame in launching)
+
+
+def launched_code(caller: FrameType | None) -> CodeType | None:
+    """That of the jitted function for which this frame waits."""
+    launching = itertools.takewhile(lambda f: is_hidden(f.f_code.co_filename), stack_from(caller))
+    entry = _jax_frame(list(launching), "cache_miss")
+    function = locals_of(entry).get("fun") if entry else None
+    for _ in range(_MAX_WRAPPERS):  # Such as `grad`, `partial` and `nnx.jit`.
+        inner = function.func if isinstance(function, functools.partial) else None
+        function = inner or own_attributes(function).get("__wrapped__", function)
+    return function.__code__ if type(function) in (FunctionType, MethodType) else None  # type: ignore[union-attr]
+
+
+def muting() -> AbstractContextManager[None]:
+    """Mark each of JAX's breakpoints that this thread traces. It may be hit on any other."""
+    return replaced(
+        DebuggerFrame,
+        "from_frameinfo",
+        lambda info: dataclasses.replace(_describe_frame(info), code_context=_MUTED),
+    )
+
+
+def is_muted(frames: list[DebuggerFrame]) -> bool:
+    return any(frame.code_context is _MUTED for frame in frames)
 
 
 def host_copy(argument: Any) -> HostCopy:

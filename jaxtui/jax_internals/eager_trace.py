@@ -18,7 +18,7 @@ from jaxtui.jax_internals.tracing import current_traces
 
 class Recorder(core.EvalTrace):
     def __init__(self, arguments: Sequence[Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.answers = Answers()
         self._builder = ProgramBuilder(self.answers)
         self._site = Site(source_info_util.new_source_info())

@@ -1,16 +1,20 @@
 """An identity that reports the gradient which flows back through it.
 
-`custom_vjp` could do that too, but it would rule out forward mode.
+`custom_vjp` could do that too, but it would rule out forward mode. So there are two primitives: one
+marks the values, and its derivative puts the other on their tangents, where transposing finds it.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-import jax
 from jax._src import core
 from jax._src.interpreters import ad, batching, mlir
 
 from jaxtui.jax_internals.lanes import Batch
+from jaxtui.jax_internals.optional import GRADIENT_MARK, GRADIENT_TAP, OptionalPrimitive
 
 Report = Callable[[dict[int, Any], Sequence[Any]], None]
 """Gets the gradients by position, for the arrays that have one, and the kept values."""
@@ -18,60 +22,68 @@ Report = Callable[[dict[int, Any], Sequence[Any]], None]
 
 def tap_gradients(arrays: Sequence[Any], keep: Sequence[Any], report: Report) -> list[Any]:
     """Return `arrays`. In the backward pass, call `report` for one lane at a time."""
-
-    @jax.custom_jvp
-    def identity(arrays: list[Any], keep: list[Any]) -> list[Any]:
-        return arrays
-
-    def rule(primals: Any, all_tangents: Any) -> Any:
-        (arrays, keep), tangents = primals, list(all_tangents[0])
-        # Tapping a zero would make JAX differentiate code that it had no need to.
-        zero = jax.custom_derivatives.SymbolicZero
-        live = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, zero))
-        operands = [*(tangents[i] for i in live), *keep]
-        if live:
-            tapped = _tap_p.bind(*operands, report=report, live=live, batch=Batch.of(operands))
-            for position, tangent in zip(live, tapped, strict=True):
-                tangents[position] = tangent
-        return arrays, tangents
-
-    identity.defjvp(rule, symbolic_zeros=True)
-    return list(identity(list(arrays), jax.lax.stop_gradient(list(keep))))
+    operands, live = [*arrays, *keep], tuple(range(len(arrays)))
+    return list(_mark_p.bind(*operands, report=report, live=live, batch=Batch.of(operands)))
 
 
-def _tangents(*operands: Any, report: Report, live: tuple[int, ...], batch: Batch) -> list[Any]:
+def _passed(*operands: Any, report: Report, live: tuple[int, ...], batch: Batch) -> list[Any]:
     return list(operands[: len(live)])
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, batch: Batch, **params: Any) -> Any:
+def _batch(primitive: Any, axis: Any, operands: Any, dims: Any, batch: Batch, **params: Any) -> Any:
     batch, operands = batch.extended(axis, operands, dims)
-    results = _tap_p.bind(*operands, batch=batch, **params)
+    results = primitive.bind(*operands, batch=batch, **params)
     return results, [None if dim is None else 0 for dim in dims[: len(results)]]
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _mark_jvp(
+    primals: Any, tangents: Any, *, report: Report, live: tuple[int, ...], batch: Batch
+) -> Any:
+    count, tangents = len(live), list(tangents[: len(live)])
+    # Tapping a zero would make JAX differentiate code that it had no need to.
+    live = tuple(i for i in live if not isinstance(tangents[i], ad.Zero))
+    if live:
+        batch = replace(batch, mapped=(*(batch.mapped[i] for i in live), *batch.mapped[count:]))
+        operands = [*(tangents[i] for i in live), *primals[count:]]
+        tapped = _tap_p.bind(*operands, report=report, live=live, batch=batch)
+        for position, tangent in zip(live, tapped, strict=True):
+            tangents[position] = tangent
+    return list(primals[:count]), tangents
+
+
+def _mark_transpose(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
+    """The values are themselves those of a linear function, as in a solver's operator."""
+    pairs = itertools.zip_longest(cotangents, operands)
+    return [cotangent if ad.is_undefined_primal(x) else None for cotangent, x in pairs]
+
+
+def _tap_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     results = _tap_p.bind(*primals, **params)
     return results, list(tangents[: len(results)])
 
 
-def _transpose(
+def _tap_transpose(
     cotangents: Any, *operands: Any, report: Report, live: tuple[int, ...], batch: Batch
 ) -> list[Any]:
     def report_lane(*arrays: Any) -> None:
         report(dict(zip(live, arrays, strict=False)), arrays[len(live) :])
 
     kept = operands[len(live) :]
-    if not all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+    is_known = not any(map(ad.is_undefined_primal, kept))
+    if is_known and not all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         batch.per_lane(report_lane)(*map(ad.instantiate_zeros, cotangents), *kept)
-    pairs = zip(cotangents, operands, strict=False)
-    return [ct if ad.is_undefined_primal(x) else None for ct, x in pairs] + [None] * len(kept)
+    return _mark_transpose(cotangents, *operands)
 
 
-_tap_p = core.Primitive("jaxtui_gradient_tap")
-_tap_p.multiple_results = True
-_tap_p.def_impl(_tangents)
-_tap_p.def_abstract_eval(_tangents)
-mlir.register_lowering(_tap_p, lambda context, *operands, **params: _tangents(*operands, **params))
-batching.fancy_primitive_batchers[_tap_p] = _batch
-ad.primitive_jvps[_tap_p] = _jvp
-ad.primitive_transposes[_tap_p] = _transpose
+def _identity(name: str, jvp: Any, transpose: Any) -> core.Primitive:
+    primitive = OptionalPrimitive(name, lambda operands, **params: _passed(*operands, **params))
+    primitive.def_impl(_passed)
+    primitive.def_abstract_eval(_passed)
+    mlir.register_lowering(primitive, lambda _, *operands, **params: _passed(*operands, **params))
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
+    return primitive
+
+
+_mark_p = _identity(GRADIENT_MARK, _mark_jvp, _mark_transpose)
+_tap_p = _identity(GRADIENT_TAP, _tap_jvp, _tap_transpose)

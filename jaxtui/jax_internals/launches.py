@@ -14,6 +14,8 @@ import jax
 from jax._src import dispatch
 from jax._src.interpreters import pxla
 
+from jaxtui.jax_internals import signals
+
 
 class Launches:
     """The calls of one executable that are under way."""
@@ -67,12 +69,17 @@ def _wait_after_launches() -> None:
             return launch(self, *arguments)
         try:
             launches.begin(sys._getframe())
-            results = launch(self, *arguments)
-            for device in self._local_devices:
-                token = dispatch.runtime_tokens.output_runtime_tokens.get(device)
-                # The program meets the error where it would have: when it reads the results.
+            with signals.relayed():
+                results = launch(self, *arguments)
+                # Unlike the wait for a token, this one lets a signal's handler run.
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
-                    _ = token and token.block_until_ready()
+                    for result in results:
+                        _ = isinstance(result, jax.Array) and result.block_until_ready()
+                for device in self._local_devices:
+                    token = dispatch.runtime_tokens.output_runtime_tokens.get(device)
+                    # The program meets the error where it would have: when it reads the results.
+                    with contextlib.suppress(jax.errors.JaxRuntimeError):
+                        _ = token and token.block_until_ready()
             return results
         finally:
             launches.end(sys._getframe())

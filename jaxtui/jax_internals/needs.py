@@ -30,7 +30,7 @@ NAMES = {
         "core": "EvalTrace Jaxpr Primitive ShapedArray Trace Tracer set_current_trace trace_ctx"
         " typeof",
         "debugger.cli_debugger": "CliDebugger",
-        "debugger.core": "DebuggerFrame debug_lock",
+        "debugger.core": "DebuggerFrame.from_frameinfo debug_lock",
         "dispatch": "runtime_tokens",
         "distributed": "global_state",
         "interpreters.partial_eval": "DynamicJaxprTrace JaxprTracer",
@@ -40,15 +40,16 @@ NAMES = {
     },
     Part.PROBES: {
         "callback": "_callback_op_sharding emit_python_callback",
-        "config": "_check_vma",
-        "core": "eval_context",
+        "config": "_check_vma enable_pgle no_tracing",
+        "core": "ClosedJaxpr Var eval_context eval_jaxpr jaxpr_as_fun jaxprs_in_params no_effects",
         "debugging": "debug_effect ordered_debug_effect",
         "dispatch": "prim_requires_devices_during_lowering",
-        "interpreters.ad": "Zero instantiate_zeros is_undefined_primal primitive_jvps"
-        " primitive_transposes",
-        "interpreters.batching": "batch_jaxpr fancy_primitive_batchers moveaxis",
+        "interpreters.ad": "Zero backward_pass instantiate_zeros is_undefined_primal"
+        " primitive_jvps primitive_transposes",
+        "interpreters.batching": "batch_jaxpr batch_jaxpr2 fancy_primitive_batchers moveaxis",
         "interpreters.mlir": "TokenSet lower_fun register_lowering",
-        "interpreters.pxla": "ExecuteReplicated.keepalive ExecuteReplicated._local_devices",
+        "interpreters.pxla": "ExecuteReplicated.keepalive ExecuteReplicated._local_devices"
+        " lower_sharding_computation",
         "lib.mlir": "ir.DenseElementsAttr ir.InsertionPoint",
         "lib.mlir.dialects": "hlo.ConstantOp hlo.partition_id hlo.replica_id",
         "mesh": "Mesh get_concrete_mesh",
@@ -66,7 +67,7 @@ NAMES = {
 # These use JAX as they load, which also finds a function whose signature has changed.
 _MODULES = {
     Part.STOPS: ("callback", "collectives", "host_call", "lanes", "tracing", "workbench"),
-    Part.PROBES: ("gradient_tap", "probe"),
+    Part.PROBES: ("aside", "gradient_tap", "probe"),
     Part.REPLAYS: ("eager_trace", "interception", "old_pmap"),
 }
 _LOSSES = {

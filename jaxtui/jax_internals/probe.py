@@ -16,10 +16,12 @@ from jax._src.interpreters import ad, batching, mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
 
-from jaxtui.jax_internals import quick_launch
+from jaxtui.jax_internals import no_tracing, optional, quick_launch
 from jaxtui.jax_internals.host_call import Placement, effect_of, placement_of
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.launches import Launches
+from jaxtui.jax_internals.optional import PROBE, OptionalPrimitive
+from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.link.log import warn_once
 from jaxtui.values.text import error_line
 
@@ -130,7 +132,7 @@ def _lower(context: Any, *operands: Any, probe: Probe, batch: Batch) -> Any:
     # devices with values that do not.
     plain = [_without_varying_axes(aval) for aval in context.avals_in]
     inner = context.replace(avals_in=[*plain, *[core.ShapedArray((), np.dtype(bool))] * len(due)])
-    with config._check_vma(False):
+    with config._check_vma(False), own_arithmetic(plain):
         results = mlir.lower_fun(staged)(inner, *operands, *due)
     context.set_tokens_out(inner.tokens_out)
     receipts[block] = results[probe.returns :] or due
@@ -164,8 +166,9 @@ def _transpose(cotangents: Any, condition: Any, *arrays: Any, probe: Probe, batc
     return [None, *passed, *[None] * (len(arrays) - len(passed))]
 
 
-_probe_p = core.Primitive("jaxtui_probe")
-_probe_p.multiple_results = True
+_probe_p = OptionalPrimitive(
+    PROBE, lambda operands, probe, batch: list(operands[1 : 1 + probe.returns])
+)
 _probe_p.def_impl(_run)
 _probe_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(_probe_p, _lower_or_leave_out, cacheable=False)
@@ -174,3 +177,5 @@ ad.primitive_jvps[_probe_p] = _jvp
 ad.primitive_transposes[_probe_p] = _transpose
 dispatch.prim_requires_devices_during_lowering.add(_probe_p)
 quick_launch.install(_probe_p)
+optional.install()
+no_tracing.allow_slow_launches()

@@ -14,17 +14,18 @@ from jax._src import core
 from jax._src.lax import parallel
 
 from jaxtui.jax_internals.io_answers import Answers
+from jaxtui.jax_internals.optional import ASIDE, GRADIENT_MARK, GRADIENT_TAP
+from jaxtui.jax_internals.optional import PROBE as PROBE
 from jaxtui.jax_internals.sites import Site, is_jax_file
 
-PROBE = "jaxtui_probe"
 _CALLS = {
     "jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint",
-    "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call",
+    "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call", ASIDE,
 }  # fmt: skip
 # These return their first operands.
 _IDENTITIES = {
-    PROBE, "jaxtui_gradient_tap", "pvary", "sharding_constraint", "layout_constraint", "name",
-    "optimization_barrier", "device_put", "stop_gradient", "copy", "stage",
+    PROBE, ASIDE, GRADIENT_MARK, GRADIENT_TAP, "pvary", "sharding_constraint", "layout_constraint",
+    "name", "optimization_barrier", "device_put", "stop_gradient", "copy", "stage",
 }  # fmt: skip
 _BODIES = {
     "scan": ("jaxpr",),

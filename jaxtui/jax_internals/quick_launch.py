@@ -21,6 +21,7 @@ import jax
 from jax._src import core, dispatch
 from jax._src.interpreters import pxla
 
+from jaxtui.jax_internals import signals
 from jaxtui.jax_internals.launches import Launches, launches_of
 
 Outcome = tuple[Any, ...]
@@ -111,12 +112,13 @@ class _Shortcut:
         unfinished: list[Any] = []
         try:
             self._launches.begin(call.frame)
-            results = self._dispatch(*arguments)
-            unfinished += results
-            # The program meets the error where it would have: when it reads the results.
-            with contextlib.suppress(jax.errors.JaxRuntimeError):
-                for result in results:
-                    result.block_until_ready()
+            with signals.relayed():
+                results = self._dispatch(*arguments)
+                unfinished += results
+                # The program meets the error where it would have: when it reads the results.
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
+                    for result in results:
+                        result.block_until_ready()
             unfinished.clear()
             return call.outcome or (results, self.executable, *self._rest)
         finally:

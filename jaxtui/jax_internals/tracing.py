@@ -48,6 +48,12 @@ def boundary_in(frames: Sequence[FrameType]) -> Boundary:
     return Boundary.SEALED if parts.isdisjoint(_CLOSABLE) else Boundary.CACHED
 
 
+def is_conditional(frames: Sequence[FrameType]) -> bool:
+    """Whether the first of JAX's functions that has had something traced is `cond` or `switch`."""
+    names = [_module(frame).rpartition(".")[2] for frame in frames if is_jax_frame(frame)]
+    return next((name for name in names if name in ("conditionals", "pjit")), "") == "conditionals"
+
+
 def stages(frames: Iterable[FrameType]) -> bool:
     """Whether what these frames call is recorded, to be run later."""
     return any(_staging_trace(frame) for frame in frames)
@@ -93,12 +99,6 @@ def is_plain_array(tracer: Any) -> bool:
     if type(aval) is not core.ShapedArray or aval.dtype == jax.dtypes.float0:
         return False
     return is_key(tracer) or not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
-
-
-def detached(tracer: Any) -> Any:
-    """A caller's tracer, made fit to be closed over: with no gradient, and a key as its bits."""
-    with core.set_current_trace(tracer._trace):
-        return jax.random.key_data(tracer) if is_key(tracer) else jax.lax.stop_gradient(tracer)
 
 
 def is_thrown_away() -> bool:
@@ -152,6 +152,12 @@ def trace_of(tracer: Any) -> Any:
 
 def under_trace(trace: Any) -> AbstractContextManager[Any]:
     block: AbstractContextManager[Any] = core.set_current_trace(trace)
+    return block
+
+
+def evaluating() -> AbstractContextManager[Any]:
+    """In the block, operations run at once and no transform sees them."""
+    block: AbstractContextManager[Any] = core.eval_context()
     return block
 
 

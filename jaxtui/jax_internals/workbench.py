@@ -1,7 +1,7 @@
 """Computes with JAX while the program's own client is paused."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from jax._src.lib import xla_client
 from jaxtui.jax_internals.arrays import is_key, is_tracer, note_sharding, read, sharding_of
 from jaxtui.values.arrays import HostCopy, Missing, Sampled
 
+_WIDE = ("float64", "int64", "uint64", "complex128")
+
 
 @contextmanager
 def unchecked() -> Iterator[None]:
@@ -21,6 +23,20 @@ def unchecked() -> Iterator[None]:
         jax.debug_infs(False),
         jax.debug_key_reuse(False),
         jax.transfer_guard("allow"),
+        jax.no_tracing(False),
+    ):
+        yield
+
+
+@contextmanager
+def own_arithmetic(operands: Iterable[Any] = ()) -> Iterator[None]:
+    """Free of the program's rules of promotion too, and with 64 bits if an operand has them."""
+    is_wide = any(str(operand.dtype) in _WIDE for operand in operands)
+    with (
+        unchecked(),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        with_64_bits() if is_wide else nullcontext(),
     ):
         yield
 
@@ -68,6 +84,4 @@ def with_64_bits() -> Any:
 
 def needs_64_bits(array: Any) -> bool:
     """Whether this JAX array was made with x64 on, which may be set for one thread only."""
-    return isinstance(array, jax.Array) and str(array.dtype) in (
-        "float64", "int64", "uint64", "complex128",
-    )  # fmt: skip
+    return isinstance(array, jax.Array) and str(array.dtype) in _WIDE

@@ -10,6 +10,7 @@ import functools
 import os
 from collections.abc import Iterator
 
+from jaxtui.link import workers
 from jaxtui.link.meeting import private_folder
 from jaxtui.link.terminal import Terminal
 
@@ -48,4 +49,6 @@ def _positions() -> list[int]:
     A launcher may also start each worker in a session of its own, with the terminal as its input.
     """
     devices = [_DEVICES + os.fstat(0).st_rdev] if os.isatty(0) else []
+    if workers.parent() and not devices:  # Workers share their parent's pipe.
+        devices = [2 * _DEVICES + workers.parent().pid]
     return [os.getsid(0), *devices] if Terminal.find() else devices

@@ -12,6 +12,7 @@ from jaxtui.engine.console import Console
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.engine.scope import parses
 from jaxtui.jax_internals.callback import CliDebugger, DebuggerFrame
+from jaxtui.jax_internals.signals import Interrupted
 from jaxtui.link.log import warn
 from jaxtui.prompt.interrupts import ctrl_c_caught
 from jaxtui.values.stop import Frame
@@ -73,6 +74,8 @@ class _Jdb(CliDebugger):
         scope = self._pause.scope
         try:
             print(scope.run(lambda: render(scope.evaluate(expression))), file=self.stdout)
+        except Interrupted:
+            raise
         except BaseException:
             self._error_message()  # type: ignore[no-untyped-call]
         for caveat in scope.caveats(expression):

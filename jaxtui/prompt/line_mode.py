@@ -17,10 +17,12 @@ PROMPT = "(jaxtui) "
 MORE = "     ... "
 
 
-def run_line_mode(pause: Pause, source: TextIO | None = None) -> Resume:
+def run_line_mode(
+    pause: Pause, source: TextIO | None = None, at_end: Callable[[], Resume] = lambda: Resume.QUIT
+) -> Resume:
     """Read commands from `source`, or standard input, until one resumes the program."""
     with _completion(pause, source):
-        return _converse(pause, lambda prompt: _read(prompt, source or sys.stdin))
+        return _converse(pause, lambda prompt: _read(prompt, source or sys.stdin)) or at_end()
 
 
 def run_in_notebook(pause: Pause) -> Resume:
@@ -32,10 +34,11 @@ def run_in_notebook(pause: Pause) -> Resume:
         except (EOFError, KeyboardInterrupt):  # The second is the button that stops a cell.
             return None
 
-    return _converse(pause, read, context=4)
+    return _converse(pause, read, context=4) or Resume.QUIT
 
 
-def _converse(pause: Pause, read: Callable[[str], str | None], context: int = 0) -> Resume:
+def _converse(pause: Pause, read: Callable[[str], str | None], context: int = 0) -> Resume | None:
+    """None is the end of the input."""
     output = sys.stdout
 
     def write(lines: Sequence[Line]) -> None:
@@ -52,7 +55,7 @@ def _converse(pause: Pause, read: Callable[[str], str | None], context: int = 0)
                 pause.interrupted()  # Forget a Ctrl-C from before this line.
                 if line is None:
                     pause.say("")
-                    return Resume.QUIT
+                    return None
                 shown = pause.live
                 if resume := console.run(line):
                     return resume

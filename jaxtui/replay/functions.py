@@ -9,7 +9,6 @@ import jax
 
 from jaxtui.capture.callers import stop_in_callers
 from jaxtui.capture.stepping import show_finished
-from jaxtui.engine.pause import Resume
 from jaxtui.engine.triggers import STEP
 from jaxtui.engine.variables.mapper import ArrayMapper
 from jaxtui.jax_internals import interception, tracing
@@ -30,7 +29,7 @@ from jaxtui.replay.nans.explain import Suspect, explain
 from jaxtui.replay.nans.hunter import Habits, Hunter
 from jaxtui.replay.nans.report import Report
 from jaxtui.replay.running.attempt import reason_for, replaying
-from jaxtui.session import Session, faults_reported, is_ignored, session_replaced
+from jaxtui.session import breakpoints_ignored, faults_reported, is_ignored
 from jaxtui.values.origin import NanOrigin
 from jaxtui.values.stop import Stop
 
@@ -44,8 +43,8 @@ def find_nan(
     # A training step updates its modules, and must not fill the caller's with NaN.
     args, kwargs = ArrayMapper(lambda array: array, copies_all=True)((tuple(args), dict(kwargs)))
     with progress.shown(f"looking for a NaN in {name_of(function)}"):
-        with session_replaced(Session(lambda pause: Resume.CONTINUE, keeps=False)):
-            run = run_eagerly(function, args, kwargs)  # Its breakpoints and watches go nowhere.
+        with breakpoints_ignored():
+            run = run_eagerly(function, args, kwargs)
         bad = {i: element for i, element in bad_elements(run.output_arrays).items() if element[1]}
         found = _explain(run, bad, stop_in_callers()) if bad else None
     return found.origin if found else None

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxtui.capture.postponed import Postponed
+from jaxtui.capture.postponed import Postponed, is_offered
 from jaxtui.capture.stepping import is_stepping_in
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.engine.pause import Motion
-from jaxtui.jax_internals import cache_keys, hide_our_frames, interception, old_pmap
+from jaxtui.jax_internals import hide_our_frames, interception, no_tracing, old_pmap
 from jaxtui.jax_internals.callback import find_origin
 from jaxtui.jax_internals.interception import Launch
 from jaxtui.link.log import warn
@@ -36,6 +36,7 @@ _this_thread = threading.local()
 def guard_everywhere(nans: bool, infs: bool) -> None:
     """From now on each stop in compiled code can step, and each call is checked if asked."""
     _everywhere[0] = Policy(Hunter(infs) if nans or infs else None, steps=True)
+    is_offered.set()
     start()
     if nans or infs:
         old_pmap.watch(_after_old_pmap)
@@ -56,7 +57,7 @@ def guarding(policy: Policy) -> Iterator[None]:
 @functools.cache
 def start() -> None:
     hide_our_frames()
-    cache_keys.prepare()
+    no_tracing.allow_slow_launches()
     interception.intercept(_on_launch)
 
 

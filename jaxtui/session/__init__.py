@@ -11,15 +11,18 @@ from typing import Any
 from jaxtui.engine.commands.stepping import move
 from jaxtui.engine.memory import Memory
 from jaxtui.engine.pause import NO_STEPS, CommandError, Motion, Pause, Resume, Steps
-from jaxtui.engine.threads import is_helper
+from jaxtui.engine.threads import is_helper, on_main_thread
 from jaxtui.engine.triggers import Trigger
-from jaxtui.jax_internals.callback import Origin
+from jaxtui.jax_internals import signals
+from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.callback import Origin, muting
 from jaxtui.jax_internals.processes import this_process
 from jaxtui.jax_internals.shutdown import wait_for_callbacks
 from jaxtui.link.log import warn
 from jaxtui.session.front_ends import FrontEnds
-from jaxtui.session.quitting import Ending
-from jaxtui.values.stop import Planted, Stop
+from jaxtui.session.quitting import Ending, exit_now
+from jaxtui.session.unwinding import raise_from_stop
+from jaxtui.values.stop import Planter, Stop
 from jaxtui.values.text import error_text
 
 
@@ -34,7 +37,7 @@ class Hit:
     origin: Origin
     problems: Sequence[str] = ()
     jdb_keywords: dict[str, Any] | None = None
-    plant: Callable[[str], Sequence[Planted]] | None = None
+    planter: Planter | None = None
     launch: tuple[int, int] | None = None
     steps: Steps = NO_STEPS
     motion: Motion | None = None
@@ -42,6 +45,10 @@ class Hit:
     is_held_back: Callable[[], bool] = lambda: False
     is_last: bool = False
     """The program is ending anyway, and `q` must not change how."""
+
+
+class _ExitAsJdb(BaseException):
+    """jdb raises a plain SystemExit at `q`, which the program may catch, and stop again."""
 
 
 class Session:
@@ -61,6 +68,19 @@ class Session:
 
     def handle(self, hit: Hit) -> Pause | None:
         """Return the pause as it was left, if there was one."""
+        if signals.is_leaving(hit.origin.caller) or getattr(_this_thread, "ignores", False):
+            return None
+        try:
+            return self._take_turn(hit)
+        except signals.Interrupted as interruption:
+            self._front_ends.close()
+            error = interruption.__cause__ or interruption
+        except _ExitAsJdb:
+            error = SystemExit(0)
+        raise_from_stop(hit.origin, error)
+        return None
+
+    def _take_turn(self, hit: Hit) -> Pause | None:
         pause = None
         with self._turn:
             if self._quitting and self._quitting.is_over:  # It ended only a notebook's cell.
@@ -71,11 +91,28 @@ class Session:
                     if pause := self._pause_if_due(hit):
                         resume = self._visit(pause, hit)
                 if resume is Resume.QUIT and not hit.is_last:
-                    self._quitting = self._front_ends.quit(hit.origin)
+                    as_jdb = bool(hit.jdb_keywords)
+                    if as_jdb and on_main_thread() and hit.origin.caller:
+                        raise _ExitAsJdb
+                    self._quitting = self._front_ends.quit(hit.origin, as_jdb)
             quitting = self._quitting
         if quitting:
             quitting.leave(hit.origin)
         return pause
+
+    def exit_despite_stop(self, error: BaseException) -> None:
+        """A signal's handler ends the program, which would wait for a stop on another thread."""
+        shown = self.memory.shown
+
+        def at_exit() -> None:
+            if self._turn.locked() and self.memory.shown == shown and not self._quitting:
+                atexit.unregister(at_exit)
+                atexit.unregister(_close)
+                exit_now(status if isinstance(status, int) else 1, runs_exit_handlers=True)
+
+        if isinstance(error, SystemExit) and self._turn.locked():
+            status = error.code or 0
+            atexit.register(at_exit)
 
     def close(self) -> None:
         """At exit. Computations that the main thread ran ahead of may still stop."""
@@ -102,7 +139,7 @@ class Session:
             layers=self.memory.layers.snapshot(hit.launch),
             process=this_process().index,
         )
-        return Pause(stop, point, self.memory, hit.plant, hit.steps)
+        return Pause(stop, point, self.memory, hit.planter, hit.steps)
 
     def _visit(self, pause: Pause, hit: Hit) -> Resume:
         stop, resume = pause.stop, None
@@ -111,7 +148,8 @@ class Session:
             resume = move(pause, hit.motion) if hit.motion else None
         if resume is None:
             show = self._show or (lambda pause: self._front_ends.show(pause, hit.jdb_keywords))
-            resume = show(pause)
+            with signals.relayed(is_stop=True):
+                resume = show(pause)
         if resume is Resume.STEP and pause.motion and hit.steps.go:
             hit.steps.go(pause.motion)
         if resume is not Resume.QUIT and self._keeps and pause.was_seen:
@@ -130,10 +168,13 @@ def faults_reported(raising: type[Exception] | tuple[()] = ()) -> Iterator[None]
     except raising:
         raise
     except Exception as error:
+        if signals.is_from_a_handler(error):
+            raise
         warn(f"could not stop here ({error_text(error)}). The program goes on.")
 
 
 _sessions = [Session()]
+_this_thread = threading.local()
 
 
 def current_session() -> Session:
@@ -142,7 +183,18 @@ def current_session() -> Session:
 
 def is_ignored() -> bool:
     """Whether this thread's breakpoints do nothing: all are off, or it is the debugger's own."""
-    return is_helper() or current_session().is_off
+    return is_helper() or getattr(_this_thread, "ignores", False) or current_session().is_off
+
+
+@contextmanager
+def breakpoints_ignored() -> Iterator[None]:
+    """What this thread calls in the block has no stops and no watches. Other threads' have."""
+    before, _this_thread.ignores = getattr(_this_thread, "ignores", False), True
+    try:
+        with traced_apart("no probes"), muting():
+            yield
+    finally:
+        _this_thread.ignores = before
 
 
 @contextmanager
@@ -159,5 +211,10 @@ def _start_afresh() -> None:
     _sessions[0] = Session()
 
 
-atexit.register(lambda: _sessions[0].close())
+def _close() -> None:
+    _sessions[0].close()
+
+
+atexit.register(_close)
+signals.on_raise.append(lambda error: current_session().exit_despite_stop(error))
 os.register_at_fork(after_in_child=_start_afresh)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxtui.engine.pause import Pause, Resume
 from jaxtui.jax_internals.callback import Origin
-from jaxtui.link import turns
+from jaxtui.link import turns, workers
 from jaxtui.link.app_process import discard_unused
 from jaxtui.link.channel import LinkClosed
 from jaxtui.link.log import warn
@@ -57,10 +57,14 @@ class FrontEnds:
         with turns.held(), terminal.as_input() as stream:
             return run_line_mode(pause, stream)
 
-    def quit(self, origin: Origin) -> Ending:
+    def quit(self, origin: Origin, as_jdb: bool) -> Ending:
         self.close()
+        if workers.parent():
+            workers.end_parent()
         host = self._host = find_host(self._host)
-        return host.quit(origin) if host else Quitting(origin)
+        if host is None:
+            return Quitting(origin)
+        return host.exit_as_jdb(origin) if as_jdb else host.quit(origin)
 
     def close(self) -> None:
         self._waiter.close()
@@ -83,6 +87,8 @@ class FrontEnds:
         if mode == "plain" or (is_dumb and _has_input()):
             self.close()
             self._expect_a_person()
+            if workers.parent():
+                return self._in_worker(pause)
             with turns.held() if os.isatty(0) else contextlib.nullcontext():
                 return run_line_mode(pause)
         terminal = None if is_dumb else Terminal.find()
@@ -93,6 +99,22 @@ class FrontEnds:
         self._expect_a_person()
         # pytest moves descriptors 1 and 2 about between tests, so they must be back by then.
         return self.show_on(terminal, pause, lingers=host is None)
+
+    def _in_worker(self, pause: Pause) -> Resume:
+        """The parent may have read all the input ahead, so its end is no `q` here."""
+
+        def at_end() -> Resume:
+            warn(f"worker {os.getpid()} has no more input, and goes on without stopping.")
+            pause.breakpoints.detached = True
+            return Resume.CONTINUE
+
+        with turns.held():
+            if workers.has_quit:
+                return Resume.QUIT
+            resume = run_line_mode(pause, workers.inherited_input(), at_end)
+            if resume is Resume.QUIT:
+                workers.has_quit.set()
+            return resume
 
     def _wait(self, pause: Pause) -> Resume:
         if self._dumper.is_spent(pause.stop) and not self._waiter.is_attached:

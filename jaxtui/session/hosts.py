@@ -12,6 +12,7 @@ from typing import Any
 from jaxtui.engine.threads import main_frame
 from jaxtui.jax_internals.callback import Origin
 from jaxtui.jax_internals.shutdown import forget_callbacks, wait_for_callbacks
+from jaxtui.link import workers
 from jaxtui.session.unwinding import Unwinding
 from jaxtui.values.running import locals_of, stack_from
 
@@ -28,6 +29,9 @@ class Host(abc.ABC):
 
     @abc.abstractmethod
     def quit(self, origin: Origin) -> Unwinding: ...
+
+    def exit_as_jdb(self, origin: Origin) -> Unwinding:
+        return self.quit(origin)
 
     def _wait_for_stops(self) -> None:
         """The main thread may have run ahead of a stop, to the end of its cell or test."""
@@ -91,6 +95,8 @@ class Pytest(Host):
 
     def pytest_runtest_makereport(self) -> None:
         self._wait_for_stops()
+        if not self.session.shouldstop:
+            self._stop_again()
 
     def pytest_keyboard_interrupt(self) -> None:
         if self._unwinding:
@@ -120,6 +126,11 @@ class Pytest(Host):
             writer = self.session.config.get_terminal_writer()
             writer.write("\n" if writer.width_of_current_line else "", flush=True)
 
+    def exit_as_jdb(self, origin: Origin) -> Unwinding:
+        is_in_test = _main_thread_in("_pytest.runner", "from_call") is not None
+        self._unwinding = Unwinding(origin, SystemExit, is_in_test)
+        return self._unwinding
+
     def quit(self, origin: Origin) -> Unwinding:
         reason = "`q` in jaxtui ended the run"
 
@@ -139,8 +150,7 @@ class Pytest(Host):
 
 
 def find_host(known: Host | None) -> Host | None:
-    processes = sys.modules.get("multiprocessing")
-    if processes and processes.parent_process():
+    if workers.parent():
         return None  # A forked worker has its parent's stack and modules.
     if frame := _main_thread_in("_pytest.main", "wrap_session"):
         session = locals_of(frame)["session"]

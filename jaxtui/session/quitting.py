@@ -15,7 +15,6 @@ import sys
 import threading
 import time
 import weakref
-from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 import jax
@@ -25,6 +24,7 @@ from jaxtui.engine.workbench import workbench
 from jaxtui.jax_internals import shutdown
 from jaxtui.jax_internals.callback import Origin, find_origin
 from jaxtui.jax_internals.processes import desert_peers
+from jaxtui.jax_internals.signals import handler_of, raise_on_return_to
 from jaxtui.link.log import warn
 from jaxtui.link.output import flush_streams
 from jaxtui.values.running import stack_from
@@ -44,7 +44,7 @@ class Quit(SystemExit):
         super().__init__(0)
         origin = find_origin(sys._getframe())
         if origin.compiled and origin.caller:
-            raise_on_return_to(origin.caller)  # XLA is about to swallow this one.
+            raise_on_return_to(origin.caller, Quit)  # XLA is about to swallow this one.
         elif on_main_thread():
             _in_flight.add(self)
             _main_is_leaving.set()
@@ -97,7 +97,7 @@ class Quitting:
         if not origin.compiled:
             raise Quit
         if origin.caller:
-            raise_on_return_to(origin.caller)
+            raise_on_return_to(origin.caller, Quit)
         if self._may_abort():
             self._still_computing = False
             raise RuntimeError(_ABORTED)
@@ -144,7 +144,7 @@ class Quitting:
 
     def _interrupt_main(self) -> None:
         """Only a signal wakes a thread that sleeps or waits."""
-        handler = signal.getsignal(signal.SIGINT)
+        handler = handler_of(signal.SIGINT)
         if not (self._from_afar and callable(handler)):
             return
         if handler is signal.default_int_handler:
@@ -190,19 +190,10 @@ class Quitting:
         self._finish()
 
     def _finish(self) -> NoReturn:
-        """Do the part of Python's exit that the program can notice, and skip the rest."""
         with self._finishing:
-            if not self._in_exit_handlers:
-                self._in_exit_handlers = True
-                atexit.unregister(self._at_exit)
-                shutdown.forget_callbacks()
-                atexit._run_exitfuncs()
-            for stream in gc.get_objects():
-                if issubclass(type(stream), io.IOBase):
-                    with contextlib.suppress(Exception):
-                        stream.flush()
-            flush_streams()
-            os._exit(0)
+            are_to_come, self._in_exit_handlers = not self._in_exit_handlers, True
+            atexit.unregister(self._at_exit)
+            exit_now(0, are_to_come)
 
 
 def _replace_abort(message: str) -> None:
@@ -210,14 +201,17 @@ def _replace_abort(message: str) -> None:
         raise Quit
 
 
-def raise_on_return_to(frame: FrameType, error: type[BaseException] = Quit) -> None:
-    """Raise in `frame` once XLA returns to it, whether with an error or with results."""
-
-    def trace(*_: object) -> NoReturn:
-        raise error
-
-    frame.f_trace = trace
-    sys.settrace(lambda *_: None)
+def exit_now(status: int, runs_exit_handlers: bool) -> NoReturn:
+    """Do the part of Python's exit that the program can notice, and skip the rest."""
+    if runs_exit_handlers:
+        shutdown.forget_callbacks()
+        atexit._run_exitfuncs()
+    for stream in gc.get_objects():
+        if issubclass(type(stream), io.IOBase):
+            with contextlib.suppress(Exception):
+                stream.flush()
+    flush_streams()
+    os._exit(status)
 
 
 def _main_stack() -> list[str]:

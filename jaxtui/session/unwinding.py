@@ -9,7 +9,7 @@ import jax
 from jaxtui.engine.threads import on_main_thread, raise_in
 from jaxtui.jax_internals import shutdown
 from jaxtui.jax_internals.callback import Origin
-from jaxtui.session.quitting import raise_on_return_to
+from jaxtui.jax_internals.signals import leave_call, raise_on_return_to
 
 _ABORTED = "`q` in jaxtui has ended this computation"
 
@@ -43,6 +43,17 @@ class Unwinding:
             raise_on_return_to(origin.caller, self._error)
         if self._may_abort:
             raise RuntimeError(_ABORTED)
+
+
+def raise_from_stop(origin: Origin, error: BaseException) -> None:
+    """Raise in the program, which may catch it. The stop must be on the calling thread."""
+    if not (origin.compiled and origin.caller):
+        raise error from None
+    leave_call(origin.caller, error)
+    if shutdown.devices_launched_by(origin.caller) == 1:
+        for logger in shutdown.callback_loggers():
+            logger.addFilter(_is_not_ours)
+        raise RuntimeError(_ABORTED)
 
 
 @functools.cache

@@ -3,12 +3,13 @@
 import ast
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from types import CodeType
 from typing import NamedTuple
+
+from jaxtui.values.one_thread import warnings_ignored
 
 # Not from `sysconfig`, which imports a module, and may be asked while it does.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -100,7 +101,7 @@ class Source:
 
     def _compile(self, flags: int) -> object:
         # The program has already shown, or chosen to hide, this file's syntax warnings.
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             try:
                 return compile("\n".join(self.lines), "<source>", "exec", flags, True)
             except (SyntaxError, ValueError, RecursionError):

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from jaxtui.values.objects import is_definition
 from jaxtui.values.source import Source
@@ -117,11 +117,30 @@ class Edit:
 
 @dataclass(frozen=True)
 class Planted:
-    """A breakpoint that was added while the program runs."""
+    """A breakpoint that `-b` or `b` has put into the program's code."""
 
     filename: str
     lineno: int
-    is_running: bool
+    is_running: bool = field(compare=False)
+    is_return: bool = False
+    condition: str | None = None
+
+
+class Planter(Protocol):
+    """Adds breakpoints to the running program's code, and takes them out."""
+
+    def add(self, text: str) -> Sequence[Planted]:
+        """It may raise ValueError."""
+
+    def places(self) -> Sequence[Planted]: ...
+
+    def clear(self, filename: str, lineno: int, is_return: bool) -> None: ...
+
+    def waiting(self) -> Sequence[str]:
+        """Those that name no code so far, as they were written."""
+
+    def forget(self, text: str) -> None:
+        """Take out one of those."""
 
 
 @dataclass(frozen=True)

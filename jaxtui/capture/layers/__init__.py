@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
-from jaxtui.capture.imports import when_imported
 from jaxtui.jax_internals import hide_our_frames
 from jaxtui.jax_internals.needs import Part, works
+from jaxtui.values.imports import when_imported
 
 _this_thread = threading.local()
 _everywhere = threading.Event()
@@ -22,12 +22,14 @@ def record_everywhere() -> None:
 
 @contextmanager
 def recording() -> Iterator[None]:
+    import jax
+
     from jaxtui.jax_internals.cache_keys import traced_apart
 
     _hook_libraries()
     was_on, _this_thread.is_on = getattr(_this_thread, "is_on", False), True
     try:
-        with traced_apart("layers"):
+        with traced_apart("layers"), jax.no_tracing(False):
             yield
     finally:
         _this_thread.is_on = was_on

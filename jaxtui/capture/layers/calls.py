@@ -12,17 +12,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxtui.capture.layers.names import Names
+from jaxtui.capture.passing import Passing
 from jaxtui.capture.reports import report
 from jaxtui.engine.layers import Site
 from jaxtui.engine.variables.libraries import traits
 from jaxtui.jax_internals import arrays, tracing
 from jaxtui.jax_internals.gradient_tap import tap_gradients
-from jaxtui.link.log import warn
+from jaxtui.link.log import warn_once
 from jaxtui.session import current_session, is_ignored
 from jaxtui.values.arrays import type_label
 from jaxtui.values.summary import Summary
 from jaxtui.values.text import error_text, printable
 
+_SUBJECT = "the recording of layers"
 _this_thread = threading.local()
 _serials = itertools.count()
 _outermost_names: dict[str, int] = {}
@@ -62,17 +64,16 @@ def recorded_call(module: Any, path: tuple[str, ...] | None, run: Callable[[], A
     try:
         return _tapped(output, rank, label, type(module).__name__, depth, outermost.step)
     except Exception as error:
-        warn(f"could not record {label} ({error_text(error)}). The program goes on.")
+        warn_once(f"could not record {label} ({error_text(error)}). The program goes on.")
         return output
 
 
 def _tapped(output: Any, rank: tuple[int, int], name: str, kind: str, depth: int, step: int) -> Any:
-    structure: Any
-    leaves, structure = jax.tree.flatten(output, is_leaf=lambda part: bool(traits(part)))
-    floats = [i for i, leaf in enumerate(leaves) if _is_float_array(leaf)]
+    leaves = jax.tree.leaves(output, is_leaf=lambda part: bool(traits(part)))
+    floats = list(filter(_is_float_array, leaves))
     if not floats:
         return output
-    first = leaves[floats[0]]
+    first = floats[0]
     label = type_label(first.shape, first.dtype) + (f" +{len(floats) - 1}" if floats[1:] else "")
     site = Site(next(_serials), rank, name, printable(kind), depth, label)
 
@@ -82,16 +83,15 @@ def _tapped(output: Any, rank: tuple[int, int], name: str, kind: str, depth: int
     def on_gradient(summary: Summary, device: int, launch: object) -> None:
         current_session().memory.layers.record_gradient(site, launch, device, summary)
 
-    report([leaves[i] for i in floats], on_output)
-    traced = [i for i in floats if arrays.is_tracer(leaves[i])]
+    report(floats, on_output, _SUBJECT)
+    passing = Passing(output, leaves)
+    traced = passing.stored(filter(arrays.is_tracer, floats))
     if not traced:
         return output
     tapped = tap_gradients(
-        [leaves[i] for i in traced], [], lambda found, _: report([*found.values()], on_gradient)
+        traced, [], lambda found, _: report([*found.values()], on_gradient, _SUBJECT)
     )
-    for position, array in zip(traced, tapped, strict=True):
-        leaves[position] = array
-    return structure.unflatten(leaves)
+    return passing.edited(zip(traced, tapped, strict=True))
 
 
 def _is_float_array(leaf: Any) -> bool:

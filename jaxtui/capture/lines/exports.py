@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from types import FunctionType
 
-from jaxtui.capture.imports import when_imported
+from jaxtui.values.imports import when_imported
 
 
 def when_exported(name: str, act: Callable[[FunctionType], None]) -> None:

@@ -5,32 +5,46 @@
 
 import ast
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from jaxtui.capture.lines.spec import Spec
 
 HOOK = "__jaxtui_reach__"
-"""A builtin: `HOOK(number)` before a line, and `HOOK(number, value)` around a returned value."""
+"""A builtin: `HOOK(*place)` before a line, and `HOOK(*place, value)` around a returned value."""
+# A function may be pickled, and run by a process that has no hook.
+_CALL = f"__import__('builtins').__dict__.get({HOOK!r}, lambda *given: given[-1])"
 
 _Node = TypeVar("_Node", bound=ast.AST)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def rewrite(tree: ast.Module, module: str, specs: Sequence[tuple[int, Spec]]) -> dict[Spec, int]:
-    """Put in the hooks, and return a line for each of the specs that found its place."""
-    placed: dict[Spec, int] = {}
+class Place(NamedTuple):
+    """A statement, or all the returns of a function, which go by the line of the last."""
+
+    lineno: int
+    is_return: bool
+
+
+def rewrite(tree: ast.Module, module: str, specs: Sequence[Spec]) -> list[tuple[Spec, Place]]:
+    """Put in one hook for each place, and return the places that the specs have found."""
     # Places are found first, so that no hook is taken for the user's code.
-    lines = [(n, spec, _statement_at(tree, spec.lineno)) for n, spec in specs if spec.lineno]
+    lines = [(spec, _statement_at(tree, spec.lineno)) for spec in specs if spec.lineno]
     functions = list(_functions(tree, []))
-    for number, spec in specs:
+    hooked: dict[tuple[ast.stmt, bool], Place] = {}
+    placed = []
+    for spec in specs:
         for function, scopes in functions if spec.function else ():
             if spec.names_function(module, scopes):
-                placed[spec] = _hook_returns(function, number)
-    for number, spec, found in lines:
+                if (function, True) not in hooked:
+                    hooked[function, True] = _hook_returns(function)
+                placed.append((spec, hooked[function, True]))
+    for spec, found in lines:
         if found:
             block, statement, lineno = found
-            block.insert(block.index(statement), _at(ast.Expr(_call(number)), lineno))
-            placed[spec] = lineno
+            if (statement, False) not in hooked:
+                place = hooked[statement, False] = Place(lineno, False)
+                block.insert(block.index(statement), _at(ast.Expr(_call(place)), lineno))
+            placed.append((spec, hooked[statement, False]))
     return placed
 
 
@@ -80,16 +94,16 @@ def _functions(node: ast.AST, scopes: list[str]) -> Iterator[tuple[_Function, li
             yield from _functions(child, inner)
 
 
-def _hook_returns(function: _Function, number: int) -> int:
-    last = function.end_lineno or function.lineno
-    for block, statement in list(_returns(function)):
-        last = statement.lineno
+def _hook_returns(function: _Function) -> Place:
+    returns, end = list(_returns(function)), function.end_lineno or function.lineno
+    place = Place(returns[-1][1].lineno if returns else end, True)
+    for block, statement in returns:
         if statement.value is None:  # An async generator may return no value.
-            block.insert(block.index(statement), _at(ast.Expr(_call(number)), last))
+            block.insert(block.index(statement), _at(ast.Expr(_call(place)), statement.lineno))
         else:
-            statement.value = _at(_call(number, statement.value), last)
-    function.body.append(_at(ast.Expr(_call(number)), function.end_lineno or last))
-    return last
+            statement.value = _at(_call(place, statement.value), statement.lineno)
+    function.body.append(_at(ast.Expr(_call(place)), end))
+    return place
 
 
 def _returns(node: ast.AST) -> Iterator[tuple[list[ast.stmt], ast.Return]]:
@@ -101,8 +115,11 @@ def _returns(node: ast.AST) -> Iterator[tuple[list[ast.stmt], ast.Return]]:
                 yield from _returns(child)
 
 
-def _call(number: int, *value: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(HOOK, ast.Load()), [ast.Constant(number), *value], [])
+def _call(place: Place, *value: ast.expr) -> ast.Call:
+    hook = ast.parse(_CALL, mode="eval").body
+    for part in ast.walk(hook):
+        vars(part).pop("lineno", None)
+    return ast.Call(hook, [*map(ast.Constant, place), *value], [])
 
 
 def _at(node: _Node, lineno: int) -> _Node:

@@ -3,9 +3,10 @@
 import ast
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from jaxtui.link.workers import SharedFlag
 from jaxtui.values.source import is_library
 
 FORMS = "Write FILE:LINE or FUNCTION, and then perhaps `if CONDITION`."
@@ -21,7 +22,8 @@ class Spec:
     function: str | None
     condition: str | None
     found_in: tuple[str, ...] = ()
-    reached: bool = False
+    was_found: SharedFlag = field(default_factory=SharedFlag)
+    was_reached: SharedFlag = field(default_factory=SharedFlag)
     defined_as: tuple[str, str] | None = None
     """The module and the qualified name, if `function` is a name that it is exported under."""
 
@@ -34,6 +36,8 @@ class Spec:
         file, target, condition = match.groups()
         if target.endswith(".py") and not file:
             raise ValueError(f"`{text}` names a file, but no line in it. {FORMS}")
+        if target.isdecimal() and not int(target):
+            raise ValueError(f"`{text}` names line 0, but lines are numbered from 1.")
         try:
             ast.parse(condition or "True", mode="eval")
         except SyntaxError as error:

@@ -83,6 +83,7 @@ COMMANDS = (
     _command("nonfinite", "", "Go to the first NaN or inf; again, the next", stepping.nonfinite),
     _command("why", "", "How the NaN got from here to the output", stepping.why),
     _command("b break", "[WHERE]", "Add a breakpoint, or list them", stopping.add_or_list),
+    _command("clear", "[BP…]", "Remove a breakpoint", stopping.clear),
     _command("condition", "[BP] [EXPR]", "Stop only if EXPR holds, or always", stopping.condition),
     _command("ignore", "[BP] N", "Pass the next N stops", stopping.ignore),
     _command("disable", "[BP…]", "Stop no more at a breakpoint", stopping.disable),

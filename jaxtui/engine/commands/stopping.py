@@ -7,7 +7,7 @@ from jaxtui.engine.breakpoints import Breakpoint
 from jaxtui.engine.commands.arguments import nothing, whole_number
 from jaxtui.engine.pause import CommandError, Pause, Resume
 from jaxtui.engine.scope import parses
-from jaxtui.engine.triggers import ConditionError, Trigger, check_syntax
+from jaxtui.engine.triggers import ConditionError, check_syntax
 from jaxtui.values.text import counted
 
 
@@ -29,30 +29,51 @@ def quit_program(pause: Pause, argument: str) -> Resume:
 
 
 def add_or_list(pause: Pause, argument: str) -> None:
+    _number_planted(pause)
     if not argument:
         for point in pause.breakpoints:
             _describe(pause, point)
+        for text in pause.planter.waiting() if pause.planter else ():
+            pause.say(f"  -  {text}, which names no code so far")
         return
-    if pause.plant is None:
+    if pause.planter is None:
         raise CommandError("There is no running program to add a breakpoint to.")
     if re.match(r"\d+($|[ ,])", argument):
         argument = f"{pause.frame.filename}:{argument}"
+    before, known = pause.planter.places(), list(pause.breakpoints)
     try:
-        places = pause.plant(argument)
+        places = pause.planter.add(argument)
     except ValueError as error:
         raise CommandError(str(error)) from None
     if not places:
         pause.say("That names no code so far. It takes effect if such code is imported.", "notice")
     for place in places:
-        point = pause.breakpoints.at(place.filename, place.lineno, Trigger())
-        point.enabled = True
+        point = pause.breakpoints.planted(place, is_new=True)
+        heading = f"Breakpoint {point.number} at {os.path.basename(place.filename)}:{place.lineno}"
+        if place in before:
+            pause.say(f"{heading} is set already.")
+            continue
+        if point in known:
+            heading += f" now stops {f'if {place.condition}' if place.condition else 'always'}"
         when = (
             "Its function is running now, so it takes effect from that function's next call."
             if place.is_running
             else "It takes effect from the next call, which traces and compiles again."
         )
-        where = f"{os.path.basename(place.filename)}:{place.lineno}"
-        pause.say(f"Breakpoint {point.number} at {where}. {when}")
+        pause.say(f"{heading}. {when}")
+
+
+def clear(pause: Pause, argument: str) -> None:
+    if pause.planter and argument in pause.planter.waiting():
+        pause.planter.forget(argument)
+        pause.say(f"Cleared `{argument}`.")
+        return
+    for point in dict.fromkeys(_find_each(pause, argument)):
+        point.is_cleared = True
+        if pause.planter and point.trigger.name is None:
+            pause.planter.clear(point.filename, point.lineno, point.trigger.kind == "return")
+        where = f"{os.path.basename(point.filename)}:{point.lineno}"
+        pause.say(f"Cleared breakpoint {point.number} at {where}.")
 
 
 def condition(pause: Pause, argument: str) -> None:
@@ -90,13 +111,26 @@ def enable(pause: Pause, argument: str) -> None:
 
 
 def _switch(pause: Pause, argument: str, enabled: bool) -> None:
-    words = [argument] if not argument or pause.breakpoints.named(argument) else argument.split()
-    for point in [point for word in words for point in _find(pause, word)]:
+    for point in _find_each(pause, argument):
         point.enabled = enabled
         _describe(pause, point)
 
 
+def _number_planted(pause: Pause) -> None:
+    """Those of `-b` are not in the table until they are hit, or somebody asks."""
+    for place in pause.planter.places() if pause.planter else ():
+        pause.breakpoints.planted(place, is_new=False)
+
+
+def _find_each(pause: Pause, argument: str) -> list[Breakpoint]:
+    words = [argument] if not argument or pause.breakpoints.named(argument) else argument.split()
+    return [point for word in words for point in _find(pause, word)]
+
+
 def _find(pause: Pause, word: str) -> list[Breakpoint]:
+    if not word and (not pause.breakpoint.number or pause.breakpoint.is_cleared):
+        raise CommandError("This stop has no breakpoint. Give a number or a name: `b` lists them.")
+    _number_planted(pause)
     found = pause.breakpoints.named(word) if word else [pause.breakpoint]
     if not found:
         raise CommandError(f"No breakpoint has the number or name `{word}`. `b` lists them.")
@@ -107,6 +141,7 @@ def _describe(pause: Pause, point: Breakpoint) -> None:
     trigger = point.trigger
     facts = [
         f"{os.path.basename(point.filename)}:{point.lineno}",
+        "on return" if trigger.kind == "return" else "",
         f'"{trigger.name}"' if trigger.name else "",
         f"on the device when {trigger.on_device}" if trigger.on_device else "",
         f"when {point.when}" if isinstance(point.when, str) else "",

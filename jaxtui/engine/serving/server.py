@@ -205,7 +205,7 @@ class _Visit:
                     self._compute(ask, checkpoint)
         except Dropped:
             pass
-        except Exception as error:
+        except BaseException as error:  # The user's code may raise SystemExit.
             if is_wanted():
                 self._pause.say(f"*** A value could not be shown ({error_text(error)}).", "notice")
         self._send(messages.Handled())

@@ -1,9 +1,8 @@
 """Copies a value with its arrays replaced."""
 
-import copy
+import contextlib
 import operator
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from jaxtui.engine.variables.structure import (
@@ -13,10 +12,9 @@ from jaxtui.engine.variables.structure import (
     may_hold_arrays,
     object_parts,
     parts_of,
-    slots_of,
 )
 from jaxtui.jax_internals.arrays import is_array
-from jaxtui.values.objects import own_attributes
+from jaxtui.values import twins
 
 
 class ArrayMapper:
@@ -76,35 +74,27 @@ class ArrayMapper:
         try:
             return parts.rebuild(mapped)
         except Exception:
-            return _rebuild_by_force(value, parts, mapped)
+            return self._map_as_stored(value, parts, mapped, depth)
+
+    def _map_as_stored(self, value: Any, parts: Parts, mapped: list[Any], depth: int) -> Any:
+        """For a pytree whose children are not what it stores."""
+        with contextlib.suppress(Exception):
+            if fields := object_parts(value):
+                return fields.rebuild([self(field, depth + 1) for field in fields.values])
+        is_unchanged = all(map(operator.is_, mapped, parts.values))
+        return value if is_unchanged else dict(zip(parts.keys, mapped, strict=True))
 
 
 def _blank(value: Any) -> Any:
     """An object for `_fill` to turn into the value's twin, or the value if there can be none."""
-    if issubclass(type(value), list | dict | SimpleNamespace):
-        return copy.copy(value)
     try:
-        return object.__new__(type(value))
+        return twins.blank(value)
     except TypeError:
         return value
 
 
 def _fill(blank: Any, twin: Any) -> Any:
-    if isinstance(blank, list):
-        blank[:] = twin
-    elif isinstance(blank, dict):
-        blank.update(twin)
-    own_attributes(blank).update(own_attributes(twin))
-    for name, field in slots_of(twin).items():
-        object.__setattr__(blank, name, field)
+    if type(twin) is not type(blank):
+        return twin
+    twins.fill(blank, twin, twins.stored_in(twin))
     return blank
-
-
-def _rebuild_by_force(value: Any, parts: Parts, mapped: list[Any]) -> Any:
-    """For a class whose constructor refuses the new arrays: set them without it."""
-    replaced = {id(old): new for old, new in zip(parts.values, mapped, strict=True)}
-    fields = object_parts(value)
-    if fields and replaced.keys() <= set(map(id, fields.values)):
-        return fields.rebuild([replaced.get(id(field), field) for field in fields.values])
-    is_unchanged = all(map(operator.is_, mapped, parts.values))
-    return value if is_unchanged else dict(zip(parts.keys, mapped, strict=True))

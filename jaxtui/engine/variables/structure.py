@@ -7,6 +7,7 @@ that nobody registered.
 import copy
 import dataclasses
 import enum
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType
@@ -22,6 +23,15 @@ from jaxtui.values.objects import is_definition, is_machinery, own_attributes
 from jaxtui.values.records import Opaque, is_record
 from jaxtui.values.source import names_in
 from jaxtui.values.stop import Unkept
+from jaxtui.values.twins import (
+    CONTAINERS,
+    Swapper,
+    attributes_of,
+    fill,
+    items_of,
+    stored_in,
+    twin_of,
+)
 
 MAX_DEPTH = 100
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type, Unkept, Opaque})
@@ -47,7 +57,7 @@ class Parts:
 def safe_repr(value: object) -> str:
     try:
         return repr(value)
-    except Exception as error:
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
         return f"<{type(value).__name__}: its repr raised {type(error).__name__}>"
 
 
@@ -65,7 +75,7 @@ def parts_of(value: Any) -> Parts | None:
         if kind is dict:
             return _dict_parts(value)
         return _pytree_parts(value) or object_parts(value)
-    except Exception:
+    except (Exception, SystemExit):
         # The user's flatten function failed, or another thread changed the value.
         return None
 
@@ -105,74 +115,75 @@ def arrays_in(value: Any, checkpoint: Checkpoint = carry_on) -> Iterator[Any]:
 def _dict_parts(value: dict[Any, Any]) -> Parts:
     items = list(value.items())
     keys = [key for key, _ in items]
-
-    def rebuild(values: list[Any]) -> dict[Any, Any]:
-        twin = copy.copy(value)
-        twin.update(zip(keys, values, strict=True))
-        return twin
-
-    return Parts(keys, [item for _, item in items], rebuild)
+    return Parts(keys, [item for _, item in items], lambda new: dict(zip(keys, new, strict=True)))
 
 
 def _pytree_parts(value: Any) -> Parts | None:
     try:
         node = children_of(value)
-    except Exception:  # Its flatten function failed; its attributes may still be readable.
+    except (
+        Exception,
+        SystemExit,
+    ):  # Its flatten function failed; its attributes may still be readable.
         return None
     if node is None:
         return None
     entries, values, structure = node
+    rebuild = functools.partial(_with_children, value, values, structure)
     if all(isinstance(entry, jax.tree_util.GetAttrKey) for entry in entries):
-        return Parts([entry.name for entry in entries], values, structure.unflatten, True)
+        return Parts([entry.name for entry in entries], values, rebuild, True)
     if all(isinstance(entry, jax.tree_util.FlattenedIndexKey) for entry in entries):
         # Registered without names: the attributes usually tell.
         names = {id(field): name for name, field in own_attributes(value).items()}
         keys = [names.get(id(child), position) for position, child in enumerate(values)]
         if len(set(keys)) == len(keys):
-            return Parts(keys, values, structure.unflatten, True)
+            return Parts(keys, values, rebuild, True)
     keys = [getattr(e, "key", getattr(e, "idx", getattr(e, "name", e))) for e in entries]
-    return Parts(keys, values, structure.unflatten)
+    return Parts(keys, values, rebuild)
+
+
+def _with_children(node: Any, old: Sequence[Any], structure: Any, new: Sequence[Any]) -> Any:
+    """Unflattening may run a constructor, which would change the values or the program."""
+    if _unflattens_quietly(type(node)):  # type: ignore[arg-type]
+        return structure.unflatten(new)
+    swaps = {id(child): twin for child, twin in zip(old, new, strict=True)}
+    swapper = Swapper(swaps, lambda part: type(part) in CONTAINERS)
+    contents = list(map(swapper, stored_in(node)))
+    if any(a is not b and id(a) not in swapper.found for a, b in zip(old, new, strict=True)):
+        raise LookupError("its flatten function makes its children")
+    children = set(map(id, new))
+    for position, part in enumerate(contents):
+        # The list or dict that holds the children may change later, also if they are the same.
+        if type(part) in (list, dict) and id(part) not in children:
+            contents[position] = part.copy()
+    return twin_of(node, contents)
+
+
+@functools.lru_cache(maxsize=4096)
+def _unflattens_quietly(kind: type) -> bool:
+    """NNX's do. They must: a copy that keeps the original's trace refuses to be updated."""
+    return any(str(base.__module__).startswith("flax.nnx.") for base in kind.__mro__)
 
 
 def object_parts(value: Any) -> Parts | None:
+    """One level of a value as it is stored, whether it is a pytree or not."""
     kind = type(value)
-    if issubclass(kind, dict):
-        return _dict_parts(value)
-    if issubclass(kind, deque):
-        return Parts(range(len(value)), list(value), lambda items: deque(items, value.maxlen))
-    if issubclass(kind, list | tuple):
-        return Parts(range(len(value)), list(value), kind)
-    if is_definition(value) or issubclass(kind, enum.Enum) or is_machinery(kind):
+    fields = attributes_of(value)
+    if issubclass(kind, dict | list | tuple | deque):
+        items = items_of(value)
+        keys = list(value) if issubclass(kind, dict) else range(len(items))
+        return Parts(keys, items, lambda new: twin_of(value, [*new, *fields.values()]))
+    if not fields or is_definition(value) or issubclass(kind, enum.Enum) or is_machinery(kind):
         return None
-    fields = {**slots_of(value), **own_attributes(value)}
 
-    def rebuild(values: list[Any]) -> Any:
+    def rebuild(new: list[Any]) -> Any:
         try:
-            twin = object.__new__(kind)
+            return twin_of(value, [*items_of(value), *new])
         except TypeError:  # It extends a class that is written in C.
-            twin = copy.copy(value)
-        in_dict = own_attributes(value)
-        for name, field in zip(fields, values, strict=True):
-            if name in in_dict:
-                own_attributes(twin)[name] = field
-            else:
-                object.__setattr__(twin, name, field)
-        return twin
+            fill(twin := copy.copy(value), value, new)
+            return twin
 
-    return Parts(list(fields), list(fields.values()), rebuild, True) if fields else None
-
-
-def slots_of(value: Any) -> dict[str, Any]:
-    found = {}
-    for kind in type(value).__mro__:
-        if "__slots__" in vars(kind):
-            for name, member in vars(kind).items():
-                if type(member).__name__ == "member_descriptor":
-                    try:
-                        found[name] = member.__get__(value)
-                    except AttributeError:
-                        continue
-    return found
+    return Parts(list(fields), list(fields.values()), rebuild, True)
 
 
 def function_parts(value: FunctionType, with_globals: bool) -> Parts:

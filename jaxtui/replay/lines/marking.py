@@ -48,7 +48,11 @@ def marking(is_repeated: bool = False, library_at: tuple[str, int] | None = None
     """
     marker, before = _Marker(library_at), sys.gettrace()
     generation = 1 if is_repeated else next(_numbers)
-    with traced_apart("marks", generation), jax.check_tracer_leaks(False):  # We hold them a while.
+    with (
+        traced_apart("marks", generation),
+        jax.check_tracer_leaks(False),  # We hold them a while.
+        jax.no_tracing(False),
+    ):
         sys.settrace(marker.on_call)
         try:
             yield

@@ -26,6 +26,10 @@ class Mark:
     returns = 0
     ordered = False
 
+    def __repr__(self) -> str:
+        """The user has not asked for it, and need not hear if it is left out."""
+        return ""
+
     def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         return ()
 

@@ -1,13 +1,6 @@
 """Traces a call again with marks, and makes sure that it is still the same computation."""
 
-import contextlib
-import gc
-import logging
-import random
-import sys
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +11,7 @@ from jaxtui.jax_internals.programs import PROBE, Program, Unreplayable
 from jaxtui.replay import progress
 from jaxtui.replay.lines.marking import MarkingFailed, marking
 from jaxtui.replay.lines.marks import Line
+from jaxtui.replay.lines.unnoticed import unnoticed
 from jaxtui.replay.running.evaluate import run
 from jaxtui.replay.running.machines import Machine
 from jaxtui.values.text import error_line
@@ -37,7 +31,7 @@ def marked_program(
     """Call this while the launch is on the stack. It may raise Unreplayable."""
     progress.stage("tracing it again")
     try:
-        with _unnoticed(), _rarely_collecting(), marking(library_at=library_at):
+        with unnoticed(), marking(library_at=library_at):
             again = trace_again(launch)
     except Unreplayable:
         raise
@@ -81,45 +75,3 @@ def _is_close(ours: Any, theirs: Any) -> bool:
     if ours.dtype.kind in "iub":
         return bool(np.array_equal(ours, theirs))
     return bool(np.allclose(ours.astype(complex), theirs.astype(complex), 1e-4, 1e-7, True))
-
-
-class _Muted:
-    """Drops what one thread writes."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._thread = stream, threading.get_ident()
-
-    def write(self, text: str) -> Any:
-        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-@contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
-    """What a function prints or draws while it is traced, it has printed or drawn already."""
-    states, level = (random.getstate(), np.random.get_state()), logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            contextlib.redirect_stdout(_Muted(sys.stdout)),
-            contextlib.redirect_stderr(_Muted(sys.stderr)),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    finally:
-        logging.disable(level)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-
-
-@contextlib.contextmanager
-def _rarely_collecting() -> Iterator[None]:
-    """Nearly all that a trace allocates stays, and looking through it takes a tenth of the time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.replay.running.floats import as_array, first_bad, is_float
 from jaxtui.values.arrays import Array
 from jaxtui.values.summary import Index
@@ -18,7 +19,7 @@ Bad = dict[int, tuple[Index, bool]]
 """For each array that has one: its first NaN, or else its first inf, and whether it is NaN."""
 
 
-@jax.transfer_guard("allow")
+@own_arithmetic()
 def bad_elements(values: Sequence[Any]) -> Bad:
     """Of an array that spans processes, only this one's part counts: others may not be checking."""
     values = list(map(as_array, values))

@@ -3,23 +3,16 @@
 import contextlib
 from collections.abc import Iterator
 
-import jax
-
 from jaxtui.jax_internals import interception
 from jaxtui.jax_internals.programs import Unreplayable
-from jaxtui.jax_internals.workbench import unchecked
+from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.values.text import error_line
 
 
 @contextlib.contextmanager
 def replaying() -> Iterator[None]:
     """A replay is free of the checks that the program has asked for, and of ours."""
-    with (
-        unchecked(),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        interception.unwatched(),
-    ):
+    with own_arithmetic(), interception.unwatched():
         yield
 
 

@@ -97,6 +97,19 @@ def pooled(summaries: Sequence[Summary]) -> Spread | None:
     return merged(parts) if parts else None
 
 
+def combined(summaries: Sequence[Summary]) -> Summary:
+    """The counts and the spread of several arrays together."""
+    if len(summaries) == 1:
+        return summaries[0]
+    return Summary(
+        arrays=sum(summary.arrays for summary in summaries),
+        elements=sum(summary.elements for summary in summaries),
+        nan=sum(summary.nan for summary in summaries),
+        inf=sum(summary.inf for summary in summaries),
+        spread=pooled(summaries),
+    )
+
+
 def _only_zeros(tally: Array, spread: Spread) -> bool:
     """The least subnormal numbers have the top bits of zero."""
     return bool(tally[0] + tally[1 << 15] == spread.zeros)

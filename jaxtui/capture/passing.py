@@ -1,0 +1,82 @@
+"""Hands a pytree back to the program, with the results of a probe in place of its tracers.
+
+The program must not be able to tell: order, classes and shared parts stay, and no constructor runs.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jaxtui.engine.variables.libraries import traits
+from jaxtui.engine.variables.structure import ATOMS
+from jaxtui.jax_internals import arrays, tracing
+from jaxtui.jax_internals.pytrees import is_node
+from jaxtui.values.objects import is_definition, is_machinery
+from jaxtui.values.twins import Swapper, fill
+
+
+class Passing:
+    """A pytree on its way through `watch`, `token=` or a recorded layer."""
+
+    def __init__(self, value: Any, leaves: Sequence[Any]) -> None:
+        self._value, self._leaves = value, {id(leaf): leaf for leaf in leaves}
+
+    def stored(self, wanted: Iterable[Any]) -> list[Any]:
+        """Each of these leaves once, but for one that a flatten function has only just computed."""
+        distinct = {id(leaf): leaf for leaf in wanted}
+        search = Swapper(distinct, self._enters)
+        search(self._value)
+        return [leaf for key, leaf in distinct.items() if key in search.found]
+
+    def copy_with(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
+        """Each pair is a leaf, and what takes its place. With none, the value is not copied."""
+        return Swapper({id(old): new for old, new in pairs}, self._enters)(self._value)
+
+    def edited(self, pairs: Iterable[tuple[Any, Any]], only_modules: bool = False) -> Any:
+        """The same, but objects are changed in place: the program may hold them elsewhere too.
+
+        With `only_modules`, that goes for NNX modules alone, whose state must not fork.
+        """
+        swaps = {id(old): new for old, new in pairs}
+        return _Editor(swaps, self._enters, only_modules)(self._value)
+
+    def _enters(self, value: Any) -> bool:
+        if type(value) in ATOMS or id(value) in self._leaves or arrays.is_array(value):
+            return False
+        return is_node(value) or not (is_definition(value) or is_machinery(type(value)))
+
+
+class _Editor(Swapper):
+    def __init__(
+        self, swaps: dict[int, Any], enters: Callable[[Any], bool], only_modules: bool
+    ) -> None:
+        super().__init__(swaps, enters)
+        self._may_edit = not only_modules
+        self._foreign: dict[int, Any] = {}
+        """Copies that hold a tracer of another trace than their originals do."""
+
+    def __call__(self, value: Any) -> Any:
+        before = self._may_edit
+        is_whole = not self.found and not self._done
+        self._may_edit |= "nnx.Pytree" in traits(value)
+        self._may_edit |= is_whole and "nnx.Variable" in traits(value)
+        try:
+            return super().__call__(value)
+        finally:
+            self._may_edit = before
+
+    def changed(self, value: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
+        # An object that outlives this trace would leak its tracers.
+        is_foreign = any(map(self._is_foreign, old, new))
+        if self._may_edit and not is_foreign and not issubclass(type(value), tuple):
+            fill(value, value, new)
+            return value
+        twin = super().changed(value, old, new)
+        if is_foreign:
+            self._foreign[id(twin)] = twin
+        return twin
+
+    def _is_foreign(self, old: Any, new: Any) -> bool:
+        if id(old) not in self._swaps or old is new:
+            return id(new) in self._foreign
+        are_traced = arrays.is_tracer(old) and arrays.is_tracer(new)
+        return not are_traced or tracing.trace_of(old) is not tracing.trace_of(new)

@@ -1,0 +1,26 @@
+"""XLA sets its threads to take subnormal numbers for zero, also while they call back into Python.
+
+NumPy would then print and count 1e-40 as 0, as would every thread that is started from there.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_ENVIRONMENT_BYTES = 256  # More than any platform's fenv_t.
+
+
+@contextmanager
+def subnormals_kept() -> Iterator[None]:
+    if sys.float_info.min / 2:
+        yield
+        return
+    library, saved = ctypes.CDLL(None), ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
+    library.fegetenv(saved)
+    # FE_DFL_ENV, as glibc and musl define it, and as macOS does.
+    library.fesetenv(library._FE_DFL_ENV if sys.platform == "darwin" else ctypes.c_void_p(-1))
+    try:
+        yield
+    finally:
+        library.fesetenv(saved)
