@@ -76,6 +76,33 @@ def test_linen_in_a_train_state():
     assert rows[-1] == "kernel Param f32[3,2] 6 24 B 2 0 0.5 0.25 0"
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit])
+def test_the_gradient_is_known_by_where_it_came_from_and_not_by_names(outer, inner):
+    def step(state):
+        moved = state.apply_gradients(grads=state.params)
+        grads = jax.tree.map(lambda x: 7 * x, state.params)
+        slopes = jax.grad(inner(lambda params: 0.002 * params["w"].sum()))(state.params)
+        jaxtui.breakpoint()
+
+    state = TrainState.create(apply_fn=None, params={"w": jnp.full(2, 2.0)}, tx=optax.sgd(0.1))
+    heading, *rows = model_at(outer(step), state)
+    assert "slopes rms grad/w" in heading and "guess" not in heading
+    assert " 0.002 0.001" in rows[-1]
+
+
+def test_a_gradient_that_only_its_name_gives_away_is_marked_and_an_updated_state_is_none():
+    def step(state):
+        moved = state.apply_gradients(grads=state.params)
+        jaxtui.breakpoint(num_frames=1)
+        grads = jax.tree.map(lambda x: x / 1000, state.params)
+        jaxtui.breakpoint(num_frames=1)
+
+    state = TrainState.create(apply_fn=None, params={"w": jnp.full(2, 2.0)}, tx=optax.sgd(0.1))
+    without, _, guessed = Talk(["model", "c", "model"], jax.jit(step), state).answers
+    assert "grad/w" not in without and "(guess) grads rms grad/w" in table(guessed)[0]
+
+
 def test_linen_variables_tell_parameters_from_state():
     variables = linen.BatchNorm(False).init(jax.random.key(0), X)
     grads = {"scale": jnp.array([1, 2, jnp.nan]), "bias": jnp.ones(3)}

@@ -311,6 +311,36 @@ def test_a_bad_loss_is_blamed_on_the_forward_pass_even_if_only_gradients_are_ret
     assert not found(jax.grad(function), X).backward
 
 
+def shares(weights, row):
+    share = row / row.sum()  # born
+    return jnp.tanh(share @ weights)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.vmap(jax.value_and_grad(f), (None, 0)),
+        lambda f: jax.vmap(jax.grad(f), (None, 0)),
+        lambda f: jax.vmap(jax.jit(jax.grad(f)), (None, 0)),
+        lambda f: jax.vmap(jax.grad(jax.checkpoint(f)), (None, 0)),
+        lambda f: jax.vmap(jax.grad(lambda w, row: 2 * jax.jit(f)(w, row)), (None, 0)),
+        lambda f: (
+            lambda w, rows: jax.vmap(jax.vmap(jax.grad(f), (None, 0)), (None, 0))(w, rows[None])
+        ),
+        lambda f: jax.jacrev(jax.vmap(f, (None, 0))),
+        lambda f: lambda w, rows: lax.map(lambda row: jax.grad(f)(w, row), rows),
+    ],
+)
+def test_a_forward_nan_in_what_is_not_differentiated_is_a_forward_one(transform):
+    rows = np.array([[1, 2, 3], [0, 0, 0]], np.float32)
+    assert not found(transform(shares), np.ones(3, np.float32), rows).backward
+
+
+def test_under_vmap_a_nan_that_only_the_gradient_has_is_still_a_backward_one():
+    stop = found(jax.vmap(jax.value_and_grad(unsafe_branch)), X)
+    assert (stop.backward, stop.lane) == (True, 2)
+
+
 def test_a_missing_target_that_is_masked_too_late_is_blamed_on_its_gradient():
     def loss(x, targets):
         errors = (x - targets) ** 2  # born

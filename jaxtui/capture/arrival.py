@@ -40,7 +40,7 @@ class Arrival:
         if isinstance(array, Reduced):
             return self._sampled(slot, array, index, lane)
         axes = self.batch.mapped[1 + slot.position] if lane is None else ()
-        copy = HostCopy.of(array[index], slot.weak, self.shardings.get(slot.position, ""), axes)
+        copy = slot.holding(array[index], self.shardings.get(slot.position, ""), axes)
         if slot.key_kind is None:
             return copy
         bits = np.asarray(copy)

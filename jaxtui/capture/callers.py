@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -17,9 +18,18 @@ from jaxtui.values.stop import Frame, Stop
 TRACED = "traced: it has no value yet"
 
 
-def stop_in_callers(results: Sequence[Any] = ()) -> Stop:
+def stop_in_callers(results: Sequence[Any] = (), copies: Sequence[tuple[Any, Any]] = ()) -> Stop:
+    """`copies` has the arrays that the call was donated, each with a copy to show in its place."""
     frames = tuple(map(frame_as_it_is, visible_frames(sys._getframe(), filter_frames=True)))
+    if kept := {id(donated): copy for donated, copy in copies}:
+        mapper = ArrayMapper(lambda array: kept.get(id(array), array))
+        frames = tuple(frame if frame.library else _mapped(frame, mapper) for frame in frames)
     return Stop(frames, top=first_own(frames), device=notices.device_holding(results))
+
+
+def _mapped(frame: Frame, mapper: ArrayMapper) -> Frame:
+    variables = {name: mapper(value) for name, value in frame.variables.items()}
+    return replace(frame, locals={**frame.locals, **variables})
 
 
 def first_own(frames: Sequence[Frame]) -> int:

@@ -6,15 +6,16 @@ the steps are made in a recording of it. The stops that were passed come afterwa
 
 import contextlib
 import threading
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from types import FrameType
 
 from jaxtui.engine.pause import Motion, Steps
 from jaxtui.engine.threads import main_frame
 from jaxtui.jax_internals.callback import is_compiled_ahead
 from jaxtui.session import Hit
+from jaxtui.values.arrays import Array
 from jaxtui.values.running import stack_from
 
 MAX_BYTES = 1 << 30
@@ -30,6 +31,8 @@ class Firing:
     device: int
     number: int
     """Among those of its probe on its device, in this call."""
+    arrays: Sequence[Array | None] = field(compare=False)
+    """What its probe was given, as far as that was copied whole."""
 
 
 class Postponed:
@@ -39,7 +42,8 @@ class Postponed:
         self.hits: list[tuple[Firing, Hit]] = []
         self.dropped = 0
         self.is_edited = False
-        self._counts: Counter[tuple[object, int]] = Counter()
+        self.counts: defaultdict[int, Counter[object]] = defaultdict(Counter)
+        """For each device, how often each probe has fired."""
         self._bytes = 0
 
     @contextlib.contextmanager
@@ -50,9 +54,12 @@ class Postponed:
         finally:
             del _by_launcher[launcher]
 
-    def steppable(self, hit: Hit, probe: object, device: int, size: int) -> Hit:
-        firing = Firing(probe, device, self._counts[probe, device])
-        self._counts[probe, device] += 1
+    def steppable(
+        self, hit: Hit, probe: object, device: int, arrays: Sequence[Array | None]
+    ) -> Hit:
+        firing = Firing(probe, device, self.counts[device][probe], arrays)
+        self.counts[device][probe] += 1
+        size = sum(array.nbytes for array in arrays if array is not None)
 
         def ask(motion: Motion) -> None:
             self.request = firing, motion

@@ -154,8 +154,8 @@ class StopProbe:
         postponed = postponed_by(call.caller) if call.origin.compiled else None
         before = list(call.arrival.arrays)
         if postponed:
-            size = sum(getattr(array, "nbytes", 0) for array in before)
-            hit = postponed.steppable(hit, self, call.position, size)
+            whole = [array if isinstance(array, np.ndarray) else None for array in before]
+            hit = postponed.steppable(hit, self, call.position, whole)
         elif call.origin.compiled:
             hit = replace(hit, steps=no_steps(call.caller))
         else:

@@ -12,7 +12,8 @@ from jaxtui.engine.variables.mapper import ArrayMapper
 from jaxtui.engine.variables.structure import Parts, function_parts, parts_of
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.aside import detached
-from jaxtui.values.arrays import Missing
+from jaxtui.jax_internals.provenance import is_gradient
+from jaxtui.values.arrays import Array, HostCopy, Missing
 from jaxtui.values.objects import own_attributes
 from jaxtui.values.stop import Frame
 
@@ -22,6 +23,19 @@ class Slot(Missing):
     position: int = 0
     key_kind: Any = None
     weak: bool = False
+    is_gradient: bool = False
+
+    @staticmethod
+    def of(array: Any, position: int, key_kind: Any = None) -> "Slot":
+        weak, shape = getattr(array, "weak_type", False), tuple(array.shape)
+        return Slot(
+            shape, array.dtype, "not captured", position, key_kind, weak, is_gradient(array)
+        )
+
+    def holding(self, contents: Array, sharding: str, lane_axes: tuple[bool, ...]) -> HostCopy:
+        copy = HostCopy.of(contents, self.weak, sharding, lane_axes)
+        copy.is_gradient = self.is_gradient
+        return copy
 
 
 Fill = Callable[[Slot], Any]
@@ -52,14 +66,7 @@ class Slots:
     def take(self, array: Any, is_callers: bool = False) -> Slot:
         if id(array) not in self._taken:
             is_key = arrays.is_key(array)
-            slot = Slot(
-                tuple(array.shape),
-                array.dtype,
-                "not captured",
-                len(self.arrays),
-                jax.random.key_impl(array) if is_key else None,
-                getattr(array, "weak_type", False),
-            )
+            slot = Slot.of(array, len(self.arrays), jax.random.key_impl(array) if is_key else None)
             if is_callers:
                 self.arrays.append(detached(array))
             else:

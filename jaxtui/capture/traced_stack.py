@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from jaxtui.capture.frames import running_frame, visible_frames, wait_for_arrays
+from jaxtui.capture.freezing import Freezer
 from jaxtui.capture.single_use import is_used_once
 from jaxtui.capture.templates import Slots, Template, closure_parts
 from jaxtui.engine.variables.mapper import ArrayMapper
@@ -138,7 +137,7 @@ class _Reader:
         self._free = ArrayMapper(lambda array: self._take(array, is_free=True), closure_parts)
         self._unsafe = ArrayMapper(self._label, closure_parts)
         # The program goes on changing its objects, and compiled code must show them as it saw them.
-        self._snapshot = ArrayMapper(copy_if_numpy, closure_parts, copies_all=True)
+        self._snapshot = Freezer()
 
     def read(self, value: Any) -> Any:
         return self._snapshot(self._own(value))
@@ -162,7 +161,12 @@ class _Reader:
     def template(self, depth: int) -> Template:
         live, traced = self._levels[depth].frame, self.traced_variables(depth)
         variables = {k: self._snapshot(v) for k, v in {**locals_of(live), **traced}.items()}
-        frame = running_frame(live, variables)
+        notes = {
+            name: note
+            for name, value in variables.items()
+            if (note := self._snapshot.note_on(value))
+        }
+        frame = replace(running_frame(live, variables), notes=notes)
         if depth >= self._safe_count:
             return Template(replace(frame, note=NOT_CAPTURED))
         return Template(frame, {name: variables[name] for name in traced})
@@ -227,11 +231,6 @@ def _may_cross(levels: list[_Level], depth: int) -> bool:
 
     pairs = zip(first(levels[depth::-1]), first(levels[depth + 1 :]), strict=False)
     return any(is_used_once(inner.f_code, outer) for inner, outer in pairs)
-
-
-def copy_if_numpy(array: Any) -> Any:
-    # A larger one is more likely a data set, which nobody changes and nobody wants twice.
-    return array.copy() if type(array) is np.ndarray and array.nbytes <= 1 << 24 else array
 
 
 def _identity(frame: FrameType) -> object:

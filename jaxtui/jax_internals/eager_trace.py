@@ -21,6 +21,8 @@ class Recorder(core.EvalTrace):
         super().__init__()
         self.answers = Answers()
         self._builder = ProgramBuilder(self.answers)
+        # The function may change a NumPy array in place.
+        self.arguments = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
         self._site = Site(source_info_util.new_source_info())
         self._slots: dict[int, tuple[Any, int]] = {}
         self._failure: Unreplayable | None = None
@@ -95,15 +97,20 @@ class Recorder(core.EvalTrace):
         is_jax = isinstance(array, jax.Array) and hasattr(type(array), "__weakref__")
         self._slots[id(array)] = weakref.ref(array) if is_jax else lambda: array, slot
 
+    def _has_changed(self, array: Any, slot: int) -> bool:
+        is_argument = isinstance(array, np.ndarray) and slot < len(self.arguments)
+        return is_argument and array.tobytes() != self.arguments[slot].tobytes()
+
     def _slot_of(self, array: Any) -> int:
         held, slot = self._slots.get(id(array), (None, 0))
-        if held and held() is array:
+        if held and held() is array and not self._has_changed(array, slot):
             return slot
         if self._nan_number is not None and _is_nan_number(array):
             return self._nan_number
         # JAX wraps a NumPy argument, and the program may change one in place.
         base = getattr(array, "base", None)
-        if base is not None and base.shape == array.shape and id(base) in self._slots:
+        is_view = base is not None and base.shape == array.shape and id(base) in self._slots
+        if is_view and not self._has_changed(base, self._slots[id(base)][1]):
             return self._slot_of(base)
         kept = array if isinstance(array, jax.Array) or not hasattr(array, "copy") else array.copy()
         return self._builder.constant(kept, core.typeof(array), self._site)

@@ -11,9 +11,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import numpy as np
 from jax._src import core, pjit
 
-from jaxtui.jax_internals.arrays import is_tracer
+from jaxtui.jax_internals.arrays import is_tracer, is_usable
 from jaxtui.jax_internals.io_answers import Answers
 from jaxtui.jax_internals.programs import (
     PROBE,
@@ -26,6 +27,7 @@ from jaxtui.jax_internals.programs import (
 )
 from jaxtui.jax_internals.sites import Site
 from jaxtui.jax_internals.tracing import is_jax_frame, stages
+from jaxtui.jax_internals.workbench import unchecked
 from jaxtui.values.running import locals_of, stack_from
 
 _this_thread = threading.local()
@@ -50,14 +52,45 @@ class Launch:
     given: Sequence[Any]
     traits: Traits
     site: Site
-    execute: Callable[[bool], Sequence[Any]]
-    """Runs it. If asked to keep its arguments, it donates none."""
+    run: Callable[[], Sequence[Any]]
+    """Launches it as JAX would."""
+    donated: Sequence[bool]
     answers: Answers
     repeat: Callable[[], object] | None = None
     """Makes the call again, if it is not on the stack."""
 
+    copies: Sequence[tuple[Any, Any]] = ()
+    """Arguments that are gone, or may change, each with the copy that is `given` in its place."""
+
+    def execute(self, keeps: bool) -> Sequence[Any]:
+        """If it `keeps` what a replay needs, it still donates what the program does."""
+        if keeps and any(self.donated):
+            pairs = zip(self.given, self.donated, strict=True)
+            donated = [x for x, is_donated in pairs if is_donated and _is_alive(x)]
+            with unchecked():
+                self._give(list(zip(donated, _copied(donated), strict=True)))
+        if not (keeps and self.traits.has_io):
+            return self.run()
+        with self.answers.noted():
+            return list(jax.block_until_ready(self.run()))
+
+    def keep_arguments(self) -> None:
+        """The program may change its NumPy arrays once the call has returned."""
+        copies = {id(copy) for _, copy in self.copies}
+        own = [x for x in self.given if isinstance(x, np.ndarray) and id(x) not in copies]
+        self._give([(array, np.array(array)) for array in own])
+
+    def original_of(self, array: Any) -> Any:
+        return next((original for original, copy in self.copies if copy is array), array)
+
+    def _give(self, copies: Sequence[tuple[Any, Any]]) -> None:
+        twins = {id(original): copy for original, copy in copies}
+        self.given = [twins.get(id(array), array) for array in self.given]
+        self.copies = [*self.copies, *copies]
+
     @property
     def arguments(self) -> list[Any]:
+        self.keep_arguments()
         return [as_type(x, aval) for x, aval in zip(self.given, self.jaxpr.in_avals, strict=True)]
 
     def argument_name(self, position: int) -> str:
@@ -165,17 +198,15 @@ def _launch(impl: Any, handler: Handler, *arguments: Any, **params: Any) -> Any:
         return impl(*arguments, **params)
     others: list[Any] = []
 
-    answers = Answers()
+    def run() -> Sequence[Any]:
+        results, *rest = impl(*arguments, **params)
+        others.extend(rest)
+        return list(results)
 
-    def execute(keeps: bool) -> Sequence[Any]:
-        donated = (False,) * len(arguments) if keeps else params["donated_invars"]
-        with answers.noted() if keeps and traits.has_io else contextlib.nullcontext():
-            results, *rest = impl(*arguments, **params | {"donated_invars": donated})
-            others.extend(rest)
-            return list(jax.block_until_ready(results) if keeps and traits.has_io else results)
-
-    site = Site.here()
-    launch = Launch(params["jaxpr"], params["name"], arguments, traits, site, execute, answers)
+    launch = Launch(
+        params["jaxpr"], params["name"], arguments, traits, Site.here(), run,
+        params["donated_invars"], Answers(),
+    )  # fmt: skip
     if wanted is not None:
         if wanted in ("", launch.name) and not stages(stack_from(sys._getframe())):
             raise _Traced(launch)
@@ -183,6 +214,15 @@ def _launch(impl: Any, handler: Handler, *arguments: Any, **params: Any) -> Any:
     results = handler(launch)
     # Without an executable, JAX comes back here for the next call too.
     return impl(*arguments, **params) if results is None else (results, None, *others[1:])
+
+
+def _is_alive(array: Any) -> bool:
+    return isinstance(array, jax.Array) and is_usable(array)
+
+
+@jax.jit
+def _copied(arrays: list[Any]) -> list[Any]:
+    return [array.copy() for array in arrays]
 
 
 def _traits_of(jaxpr: Any) -> Traits:

@@ -35,6 +35,7 @@ NAMES = {
         "distributed": "global_state",
         "interpreters.partial_eval": "DynamicJaxprTrace JaxprTracer",
         "lib": "xla_client.ArrayImpl xla_client.make_cpu_client",
+        "source_info_util": "Scope SourceInfo current_name_stack",
         "traceback_util": "include_filename",
         "xla_bridge": "backends_are_initialized",
     },
@@ -66,7 +67,15 @@ NAMES = {
 }
 # These use JAX as they load, which also finds a function whose signature has changed.
 _MODULES = {
-    Part.STOPS: ("callback", "collectives", "host_call", "lanes", "tracing", "workbench"),
+    Part.STOPS: (
+        "callback",
+        "collectives",
+        "host_call",
+        "lanes",
+        "provenance",
+        "tracing",
+        "workbench",
+    ),
     Part.PROBES: ("aside", "gradient_tap", "probe"),
     Part.REPLAYS: ("eager_trace", "interception", "old_pmap"),
 }

@@ -65,14 +65,19 @@ def without_probes(jaxpr: Any, place: str = "") -> Any:
     return bare
 
 
+def silenced(jaxpr: Any) -> Any:
+    """The same, and without the program's own `debug.print` and `debug.callback` either."""
+    return _Stripper([], drops_prints=True).strip(jaxpr)
+
+
 def _tell(probe: Any, place: str) -> None:
     if repr(probe):
         warn_once(f"{probe!r} cannot work in {place}, and is left out there. The program goes on.")
 
 
 class _Stripper:
-    def __init__(self, dropped: list[Any]) -> None:
-        self._dropped = dropped
+    def __init__(self, dropped: list[Any], drops_prints: bool = False) -> None:
+        self._dropped, self._drops_prints = dropped, drops_prints
         self._done: dict[int, Any] = {}
 
     def strip(self, value: Any) -> Any:
@@ -104,6 +109,9 @@ class _Stripper:
             if equation.primitive.name == PROBE:
                 self._dropped.append(equation.params["probe"])
                 passed.update(zip(equation.outvars, operands[1:], strict=False))
+                has_changed = True
+                continue
+            if self._drops_prints and equation.primitive.name in ("debug_callback", "debug_print"):
                 has_changed = True
                 continue
             if equation.primitive.name == GRADIENT_MARK:

@@ -14,7 +14,7 @@ from jax._src import core
 from jax._src.lax import parallel
 
 from jaxtui.jax_internals.io_answers import Answers
-from jaxtui.jax_internals.optional import ASIDE, GRADIENT_MARK, GRADIENT_TAP
+from jaxtui.jax_internals.optional import ASIDE, GRADIENT_MARK, GRADIENT_TAP, silenced
 from jaxtui.jax_internals.optional import PROBE as PROBE
 from jaxtui.jax_internals.sites import Site, is_jax_file
 
@@ -35,6 +35,11 @@ _BODIES = {
 }
 
 
+Address = tuple[int, ...]
+"""Leads to one run of an operation: a position, then a step or a branch, then a position in that
+body, and so on. Without the last position it leads to a run of a body. Earlier runs sort first."""
+
+
 class Unreplayable(Exception):
     """A call cannot be run again. The message says why."""
 
@@ -42,6 +47,7 @@ class Unreplayable(Exception):
 @dataclass(eq=False)
 class Op:
     name: str
+    position: int
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     site: Site
@@ -61,6 +67,10 @@ class Op:
         is_call = self.name.endswith(("callback", "_call"))
         has_code = any(True for _ in core.jaxprs_in_params(self.params))
         return is_call or (has_code and not self.name.startswith(("scatter", "reduce", "select")))
+
+    def program_of(self, jaxpr: Any) -> "Program":
+        """For one among its parameters that is not among its bodies."""
+        return flatten(jaxpr, self.site, self.answers)
 
     def loop_counts(self) -> tuple[int, int, int]:
         """How many of a loop's operands are the test's constants, the body's, and the carry."""
@@ -165,7 +175,7 @@ class ProgramBuilder:
             return self.inline(called, inputs, Site(equation.source_info, around, builtin))
         site = Site(equation.source_info, around)
         if name == PROBE:
-            self._program.ops.append(Op(name, tuple(inputs), (), site, equation, self._answers))
+            self._append(name, inputs, (), site, equation)
             return inputs[1 : 1 + len(equation.outvars)]
         if name in _IDENTITIES or not (equation.outvars or name in _BODIES):
             return inputs[: len(equation.outvars)]  # With no results, it can only be an effect.
@@ -174,9 +184,24 @@ class ProgramBuilder:
         jaxprs = _jaxprs_in({key: params[key] for key in _BODIES.get(name, ())})
         bodies = tuple(flatten(jaxpr, site, self._answers) for jaxpr in jaxprs)
         outputs = tuple(self.new_slot(variable.aval) for variable in equation.outvars)
-        op = Op(name, tuple(inputs), outputs, site, equation, self._answers, bodies)
-        self._program.ops.append(op)
+        if equation.effects and not bodies:  # Such as a solver, with a breakpoint in its operator.
+            equation = equation.replace(params={k: silenced(x) for k, x in params.items()})
+        self._append(name, inputs, outputs, site, equation, bodies)
         return outputs
+
+    def _append(
+        self,
+        name: str,
+        inputs: Sequence[int],
+        outputs: tuple[int, ...],
+        site: Site,
+        equation: Any,
+        bodies: tuple[Program, ...] = (),
+    ) -> None:
+        ops = self._program.ops
+        ops.append(
+            Op(name, len(ops), tuple(inputs), outputs, site, equation, self._answers, bodies)
+        )
 
 
 def as_type(value: Any, aval: Any) -> Any:
@@ -210,6 +235,10 @@ def jaxprs_within(closed: Any) -> Iterator[Any]:
             pending += [inner for e in jaxpr.eqns for inner in core.jaxprs_in_params(e.params)]
 
 
+def is_jaxpr(value: object) -> bool:
+    return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
 def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
 
@@ -217,5 +246,5 @@ def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def _jaxprs_in(params: dict[str, Any]) -> Iterator[Any]:
     for value in params.values():
         for item in value if isinstance(value, tuple) else (value,):
-            if type(item).__name__ in ("Jaxpr", "ClosedJaxpr"):
+            if is_jaxpr(item):
                 yield item

@@ -12,8 +12,8 @@ from jaxtui.jax_internals.programs import as_type
 from jaxtui.link.log import warn
 from jaxtui.replay import progress
 from jaxtui.replay.lines.marking import MarkingFailed, marking
-from jaxtui.replay.nans.blame import Replayable
 from jaxtui.replay.nans.paths import arrays_by_path
+from jaxtui.replay.running.call import Replayable
 from jaxtui.replay.running.floats import as_array
 
 Function = Callable[..., Any]
@@ -35,9 +35,9 @@ class EagerRun:
     def replayable(self) -> Replayable:
         program = self.trace.program(self.output_arrays)
         types = [program.types[slot] for slot in program.inputs]
-        arguments = list(map(as_type, self.inputs.values(), types))
+        arguments = list(map(as_type, self.trace.arguments, types))
         names = list(self.inputs).__getitem__, list(self.outputs).__getitem__
-        return Replayable(self.name, program, arguments, *names)
+        return Replayable(self.name, program, arguments, *names, self.output_arrays)
 
 
 def run_eagerly(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EagerRun:

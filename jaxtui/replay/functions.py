@@ -23,12 +23,13 @@ from jaxtui.replay.eager_run import EagerRun, Function, name_of, run_eagerly
 from jaxtui.replay.lines import recorder
 from jaxtui.replay.lines.marks import Guarded
 from jaxtui.replay.nans import report
-from jaxtui.replay.nans.blame import Replayable, Verdict
+from jaxtui.replay.nans.blame import Verdict
 from jaxtui.replay.nans.checks import Bad, bad_elements
 from jaxtui.replay.nans.explain import Suspect, explain
 from jaxtui.replay.nans.hunter import Habits, Hunter
 from jaxtui.replay.nans.report import Report
 from jaxtui.replay.running.attempt import reason_for, replaying
+from jaxtui.replay.running.call import Replayable
 from jaxtui.session import breakpoints_ignored, faults_reported, is_ignored
 from jaxtui.values.origin import NanOrigin
 from jaxtui.values.stop import Stop
@@ -136,8 +137,7 @@ def _first_line(run: EagerRun) -> Stop:
     base = stop_in_callers(run.output_arrays)
     try:
         with replaying():
-            call = run.replayable()
-            recording = recorder.record(call.program, call.arguments, recorder.Focus())
+            recording = recorder.record(run.replayable(), recorder.Focus())
         if not recording.entries:
             raise Unreplayable("it is all library code")
     except Exception as error:

@@ -15,11 +15,12 @@ from jaxtui.jax_internals.interception import Launch
 from jaxtui.jax_internals.programs import Unreplayable
 from jaxtui.link.log import warn
 from jaxtui.replay import progress
-from jaxtui.replay.lines.firings import probe_keys
 from jaxtui.replay.lines.recorder import Focus, record
 from jaxtui.replay.lines.recording import Recording
 from jaxtui.replay.lines.retrace import marked_program
+from jaxtui.replay.lines.witness import Testimony, testimony
 from jaxtui.replay.running.attempt import reason_for, replaying
+from jaxtui.replay.running.call import replayable
 from jaxtui.session import Hit, current_session
 from jaxtui.values.text import counted
 
@@ -29,7 +30,7 @@ _EDITED = "This recording does not include what was assigned to a token."
 class Walk:
     def __init__(self, launch: Launch, results: Sequence[Any], postponed: Postponed) -> None:
         self._launch, self._results, self._postponed = launch, results, postponed
-        self._keys: dict[Any, object] = {}
+        self._testimony = Testimony()
 
     def run(self) -> None:
         postponed, session = self._postponed, current_session()
@@ -44,7 +45,7 @@ class Walk:
             warn(f"{counted(postponed.dropped, 'later hit')} in this call had no room to wait.")
 
     def _step(self, firing: Firing | None, motion: Motion) -> None:
-        base = stop_in_callers(self._results)
+        base = stop_in_callers(self._results, self._launch.copies)
         base = replace(base, notices=(_EDITED,) if self._postponed.is_edited else ())
         device = firing.device if firing else 0
         library_at: tuple[str, int] | None = None
@@ -62,9 +63,7 @@ class Walk:
                 )
                 show_finished(replace(base, notices=(notice,)), STEP)
                 return
-            later = [
-                (self._fired_at(recording, one, device), hit) for one, hit in self._postponed.hits
-            ]
+            later = [(self._fired_at(recording, one), hit) for one, hit in self._postponed.hits]
             stops_at = [at[0] for at, hit in later if at and at[1] and _is_sure_to_stop(hit)]
             timeline = replace(recording.timeline(base, start, stops_at), library_at=library_at)
             pause = show_finished(timeline.moved_to(start), STEP, asked, records=True)
@@ -83,27 +82,25 @@ class Walk:
     ) -> Recording:
         launch = self._launch
         with progress.shown(f"stepping into {launch.name}"), replaying():
-            original = launch.program()
-            self._keys = probe_keys(original)
-            program = marked_program(launch, original, self._results, library_at)
-            focus = Focus(device=device)
-            if firing:
-                focus = replace(focus, probe=self._keys.get(firing.probe), firing=firing.number)
-            return record(program, launch.arguments, focus)
+            original = replayable(launch)
+            marked = marked_program(launch, original.program, library_at)
+            call = replace(original, program=marked, results=self._results)
+            held = (one for one, _ in self._postponed.hits if one.device == device)
+            self._testimony = Testimony()
+            if firings := [*filter(None, [firing]), *held]:
+                counts = self._postponed.counts[device]
+                self._testimony = testimony(original.program, call, firings, counts)
+            address = self._testimony.addresses.get(firing, ()) if firing else ()
+            return record(call, Focus(address=address, device=device, testimony=self._testimony))
 
     def _position(self, recording: Recording, firing: Firing | None) -> int:
-        fired_at = self._fired_at(recording, firing, firing.device) if firing else (0, True)
+        fired_at = self._fired_at(recording, firing) if firing else (0, True)
         if not (fired_at and fired_at[1] and recording.entries):
             raise Unreplayable("in its replay, which rounds differently, the breakpoint is not hit")
         return fired_at[0]
 
-    def _fired_at(
-        self, recording: Recording, firing: Firing, device: int
-    ) -> tuple[int, bool] | None:
-        fired = recording.firings.get(self._keys.get(firing.probe), ())
-        return (
-            fired[firing.number] if firing.device == device and firing.number < len(fired) else None
-        )
+    def _fired_at(self, recording: Recording, firing: Firing) -> tuple[int, bool] | None:
+        return recording.stops.get(self._testimony.addresses.get(firing, ()))
 
     def _pass_over(self, passed: list[bool]) -> None:
         """The steps have gone past these hits, which count all the same."""

@@ -21,6 +21,7 @@ class HostCopy(np.ndarray[Any, Any]):
 
     weak_type = False
     sharded_as = ""
+    is_gradient = False
     lane_axes: tuple[bool, ...] = ()
     """In the view of all lanes: which of the `vmap`s' axes it has, in front of its own."""
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from jaxtui.engine.variables.node import Node
+from jaxtui.jax_internals.provenance import is_gradient
 from jaxtui.values.numerics.chunks import Checkpoint, family
 
+_SAMPLE = 64
 _MAX_NODES = 200_000
 """A variable with more parts is a data set."""
 
@@ -34,6 +36,12 @@ class Branch:
         inner = {(key, child.signature) for key, child in self.children.items()}
         known = frozenset(pair for pair in inner if pair[1] is not None)
         return hash(known) if known else None
+
+    @cached_property
+    def is_gradient(self) -> bool:
+        """Whether a backward pass has made any of it. An unused array's gradient is zeros."""
+        floats = [leaf for leaf in self.leaves() if leaf.is_float]
+        return any(is_gradient(leaf.node.value) for leaf in floats[:: len(floats) // _SAMPLE + 1])
 
     def walk(self) -> Iterator["Branch"]:
         yield self

@@ -13,7 +13,6 @@ from jaxtui.values.stop import Frame
 
 GRADIENT = "grad"
 _GRADIENT_NAME = re.compile(r"grad|^gs?$|^d_?(params?|model|weights|theta)$", re.I)
-_GRADIENT_CALL = re.compile(r"=\s*[\w.]*grad\w*\(")
 _OPTIMIZER = frozenset({"optax", "nnx.Optimizer"})
 
 
@@ -21,7 +20,6 @@ _OPTIMIZER = frozenset({"optax", "nnx.Optimizer"})
 class Variable:
     branch: Branch
     frame: Frame | None = None
-    holds_gradient: bool = False
 
 
 @dataclass(eq=False)
@@ -32,22 +30,19 @@ class Model:
     beside: dict[str, Branch] = field(default_factory=dict)
     """Matching trees by their column's title. That of a gradient is GRADIENT."""
     gradient_name: str = ""
+    is_gradient_guessed: bool = False
+    """Only a name speaks for it, or it fits another model as well."""
 
 
 def variables_of(frames: Sequence[Frame], first: Frame, checkpoint: Checkpoint) -> list[Variable]:
     """Those of other frames than the first have their function in their name."""
     found = []
     for frame in [first, *(f for f in frames if f is not first and not (f.library or f.note))]:
-        lines = {
-            one.name: frame.source.line(one.lineno) or ""
-            for one in frame.source.assignments(frame.function, frame.lineno)
-        }
         for name, value in frame.variables.items():
             step = str(name) if frame is first else f"{frame.function}:{name}"
             branch = outline(Node(step, str(name), value, note=frame.note_on(name)), checkpoint)
             if branch and not branch.node.is_array:
-                from_grad = _GRADIENT_CALL.search(lines.get(name, "")) and _is_last(name, lines)
-                found.append(Variable(branch, frame, bool(from_grad)))
+                found.append(Variable(branch, frame))
     return found
 
 
@@ -56,14 +51,13 @@ def find_models(variables: Sequence[Variable], among: Sequence[Variable] = ()) -
     candidates = [
         Model(branch, adapter, variable.frame)
         for variable in variables
-        if not variable.holds_gradient
         for branch, adapter in _recognised(variable.branch)
     ]
     if not candidates:
         # No name tells, so take the largest tree of floats in the nearest frame that has one.
         trees = [v for v in variables if v.branch.signature is not None]
         trees = [v for v in trees if v.frame is trees[0].frame]
-        trees.sort(key=lambda v: (_is_derived(v.branch) or v.holds_gradient, -_size(v.branch)))
+        trees.sort(key=lambda v: (_is_derived(v.branch) or v.branch.is_gradient, -_size(v.branch)))
         candidates = [Model(v.branch, ADAPTERS[-1], v.frame) for v in trees[:1]]
     candidates.sort(key=lambda model: not _is_readable(model))
     models = [model for model in candidates if not _is_covered(model, candidates)]
@@ -73,16 +67,12 @@ def find_models(variables: Sequence[Variable], among: Sequence[Variable] = ()) -
     return models
 
 
-def _is_last(name: str, lines: dict[str, str]) -> bool:
-    """In `loss, g = value_and_grad(f)(x)` the gradient is the last target."""
-    return re.findall(r"\w+", lines[name].partition("=")[0])[-1:] == [name]
-
-
 def _recognised(branch: Branch) -> Iterator[tuple[Branch, Adapter]]:
     if branch.node.is_array or (_is_derived(branch) and "nnx.Module" not in branch.node.traits):
         return
     if adapter := next((one for one in ADAPTERS if one.recognises(branch)), None):
-        if branch.node.parent or not re.match(r"grads?$|updates?$", branch.node.name):
+        is_named_so = not branch.node.parent and re.match(r"grads?$|updates?$", branch.node.name)
+        if not (is_named_so or branch.is_gradient):
             yield branch, adapter
         return
     for child in branch.children.values():
@@ -129,9 +119,12 @@ def _match(
     name = "".join(branch.node.path)
     if title:
         model.beside.setdefault(title, branch)
-    elif variable.holds_gradient or any(map(_GRADIENT_NAME.search, _names(branch.node))):
-        if GRADIENT not in model.beside:
+    elif branch.is_gradient or any(map(_GRADIENT_NAME.search, _names(branch.node))):
+        owners = sum(branch.fits_into(other.adapter.trained(other.branch)) for other in models)
+        chosen = model.beside.get(GRADIENT)
+        if chosen is None or branch.is_gradient > chosen.is_gradient:
             model.beside[GRADIENT], model.gradient_name = branch, name
+            model.is_gradient_guessed = not branch.is_gradient or owners > 1
     elif variable.frame is model.frame and trained.fits_into(branch):
         model.beside.setdefault(name, branch)
 

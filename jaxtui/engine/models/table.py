@@ -40,7 +40,9 @@ class ModelTable:
         self._titles = sorted(titles, key=lambda title: title != GRADIENT)[:_MAX_COLUMNS]
         self.has_gradient = GRADIENT in titles
         names = {model.gradient_name for model in models} - {""}
-        gradient = names.pop() if len(names) == 1 else GRADIENT
+        gradient = ", ".join(sorted(names))
+        if any(model.is_gradient_guessed for model in models):
+            gradient = f"(guess) {gradient}"
         self.titles = [printable(gradient if t == GRADIENT else t) for t in self._titles]
         self.tree = Tree([], totals)
         self._roots = [_Builder(model, self._titles).build() for model in models]

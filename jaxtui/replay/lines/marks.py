@@ -20,6 +20,8 @@ class Variable:
     template: Any
     """Its value, with a slot wherever it holds an array of the call."""
     slots: tuple[int, ...]
+    note: str = ""
+    """Why part of it may not be as it was at that line."""
 
 
 class Mark:

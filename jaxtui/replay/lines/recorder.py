@@ -1,28 +1,23 @@
-"""Replays a marked program, and notes what each line held."""
+"""Replays a marked program for its recording, and holds it to what the compiled call really had."""
 
-import contextlib
-import itertools
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtui.capture import notices
-from jaxtui.jax_internals.lanes import Batch
-from jaxtui.jax_internals.programs import PROBE, Op, Program
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.programs import PROBE, Address, Op, Program
 from jaxtui.replay import progress
-from jaxtui.replay.lines.firings import probe_keys, steps_that_fire
-from jaxtui.replay.lines.marks import Gate, Keep, Line, invocation_of, module_of, path_of, tags_of
-from jaxtui.replay.lines.recording import Entry, Recording
-from jaxtui.replay.lines.snapshots import Bound, Cell, Snapshot
-from jaxtui.replay.lines.store import Store
-from jaxtui.replay.running.evaluate import Loop, branch_of, cost, is_loop, run, run_op
+from jaxtui.replay.lines.drift import Computation, Drift
+from jaxtui.replay.lines.marks import Line
+from jaxtui.replay.lines.recording import Recording
+from jaxtui.replay.lines.scribe import Scribe, Whereabouts
+from jaxtui.replay.lines.witness import Testimony
+from jaxtui.replay.running.call import Replayable
+from jaxtui.replay.running.evaluate import Loop, branch_index, cost, is_loop, run, run_op
 from jaxtui.replay.running.machines import Machine, Shards
-from jaxtui.replay.running.staging import has_lanes, interpret
-from jaxtui.values.arrays import Array
-from jaxtui.values.stop import Device, Moment
+from jaxtui.replay.running.staging import has_lanes, interpret, loop_parts
 
 LOOP_BUDGET = 20_000
 """How many operations of a loop are recorded. The rest of its iterations run compiled."""
@@ -31,204 +26,201 @@ _MIN_ITERATIONS = 4
 
 @dataclass(frozen=True)
 class Focus:
-    """What must be in the recording: a line in some iteration, or a breakpoint's nth firing."""
+    """What must be in the recording: a line in some iteration, or the address of a stop."""
 
     tag: str = ""
     iterations: tuple[int, ...] = ()
-    probe: object = None
-    firing: int = 0
+    address: Address = ()
     device: int = 0
+    testimony: Testimony = field(default_factory=Testimony)
 
 
-def record(
-    program: Program, arguments: Sequence[Any], focus: Focus, known: dict[int, Any] | None = None
-) -> Recording:
+def record(call: Replayable, focus: Focus, known: dict[int, Any] | None = None) -> Recording:
     """`known` has the values of slots that are computed already. It is emptied on the way."""
     # At a NaN the user is waiting for an answer, and has not asked to step.
-    budget = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET
+    budget, program = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET, call.program
     progress.stage("recording its lines", min(cost(program), len(program.ops) + budget))
-    recorder = _Recorder(program, arguments, focus)
-    recorder.run(program, arguments, Machine(), (), budget, known)
-    return Recording(recorder.entries, recorder.firings)
+    recorder = _Recorder(call, focus, known or {})
+    arguments = [_Value(argument, None) for argument in call.arguments]
+    recorder.run(program, arguments, Whereabouts(Machine()), budget)
+    return Recording(recorder.scribe.entries, recorder.scribe.stops, recorder.drift.settle())
 
 
-def device_of(machine: Machine) -> Device:
-    if not isinstance(machine, Shards):
-        return Device("")
-    if machine.hardware is None:
-        return Device(f"device {machine.device}", machine.device)
-    return notices.named(machine.hardware)
+class _Value(NamedTuple):
+    array: Any
+    computation: Computation | None
+
+
+def _arrays(values: Sequence[_Value]) -> list[Any]:
+    return [value.array for value in values]
 
 
 class _Recorder:
-    def __init__(self, program: Program, arguments: Sequence[Any], focus: Focus) -> None:
-        self.entries: list[Entry] = []
-        self.firings: defaultdict[object, list[tuple[int, bool]]] = defaultdict(list)
-        self._focus, self._keys = focus, probe_keys(program)
-        self._store = Store(arguments)
-        self._store.is_past_the_place = not (focus.tag or focus.probe)
-        self._cells: dict[int, Cell] = {}
-        self._latest: dict[str, Snapshot] = {}
-        self._snapshots: dict[tuple[str, tuple[int, ...]], Snapshot] = {}
-        self._calls = itertools.count()
-        self._gates: dict[str, Array] = {}
-        self._unfinished: list[Array] = []
-        self._gap = ""
+    def __init__(self, call: Replayable, focus: Focus, known: dict[int, Any]) -> None:
+        self._focus, self._known = focus, known
+        self._stops = sorted(focus.testimony.addresses.values())
+        self.drift = Drift(call.program)
+        place = focus.address or ((focus.tag, focus.iterations) if focus.tag else None)
+        self.scribe = Scribe(call.arguments, set(self._stops), place)
+        # A call whose results are gone has none.
+        outputs = zip(call.program.outputs, call.results, strict=False)
+        self._results = {slot: (x, call.output_name(i)) for i, (slot, x) in enumerate(outputs)}
 
     def run(
-        self,
-        program: Program,
-        arguments: Sequence[Any],
-        machine: Machine,
-        iterations: tuple[int, ...],
-        budget: int,
-        known: dict[int, Any] | None = None,
-    ) -> list[Any]:
-        def results_of(op: Op, values: Sequence[Any]) -> Sequence[Any]:
-            if known and all(slot in known for slot in op.outputs):
-                return [known.pop(slot) for slot in op.outputs]
-            return run_op(op, values, machine)
+        self, program: Program, arguments: Sequence[_Value], where: Whereabouts, budget: int
+    ) -> list[_Value]:
+        held, machine = self._holder(program, where), where.machine
 
-        def apply(op: Op, values: Sequence[Any]) -> Sequence[Any]:
+        def apply(op: Op, values: Sequence[_Value]) -> Sequence[_Value]:
             if op.name == PROBE:
-                self._on_probe(op, values, machine, iterations)
+                self.scribe.on_probe(op, values, where)
                 return ()
-            if not any(inner.name == PROBE for body in op.bodies for inner in body.all_ops()):
-                return results_of(op, values)
-            if is_loop(op):
-                self._loop(Loop(op, values, machine), iterations, budget)
-            elif op.name == "cond":
-                branch = branch_of(op, values, machine)
-                results = self.run(branch, values[1:], machine, iterations, budget)
-                if machine.device is None:
-                    return results
-            elif machine.device is None:
-                shards = Shards(op)
-                shards = shards.on(min(self._focus.device, shards.count - 1))
-                blocks = shards.enter(values)
-                return shards.leave(self.run(op.bodies[0], blocks, shards, iterations, budget))
-            return results_of(op, values)
+            has_marks = any(inner.name == PROBE for body in op.bodies for inner in body.all_ops())
+            entered = self._enter(op, values, where, budget) if has_marks else None
+            return list(map(held, op.outputs, entered or self._computed(op, values, where)))
 
-        return interpret(program, arguments, apply, machine.spread)
+        inputs = list(map(held, program.inputs, arguments))
+        return interpret(program, inputs, apply, lambda x: _Value(machine.spread(x), None))
 
-    def _loop(self, loop: Loop, iterations: tuple[int, ...], budget: int) -> None:
-        length, machine = loop.length, loop.machine
-        width = min(length, max(_MIN_ITERATIONS, budget // max(cost(loop.body), 1)))
-        fired = steps_that_fire(loop, self._keys, self._focus.device) if width < length else {}
-        start = max(
-            min(self._step_in_focus(loop, fired, iterations) - width // 2, length - width), 0
+    def _holder(self, program: Program, where: Whereabouts) -> Callable[[int, _Value], _Value]:
+        """A function that gives a slot the value that the compiled call had, if that is known."""
+        witnessed = self._focus.testimony.values.get(where.address, {})
+        truth = {slot: (value, "a value of a stop") for slot, value in witnessed.items()}
+        truth |= {} if where.address else self._results
+
+        def held(slot: int, value: _Value) -> _Value:
+            real, name = truth.get(slot, (None, ""))
+            kind = program.types[slot]
+            if not arrays.is_array(real) or (real.shape, real.dtype) != (kind.shape, kind.dtype):
+                return value
+            if arrays.is_key(real) or arrays.why_unreadable(real):
+                return value
+            contents = np.asarray(real)
+            if self.drift.check(
+                value.computation, where.machine.local(value.array), contents, name
+            ):
+                return _Value(value.array, None)
+            return _Value(where.machine.with_local(value.array, contents.copy()), None)
+
+        return held
+
+    def _computed(self, op: Op, values: Sequence[_Value], where: Whereabouts) -> list[_Value]:
+        if not where.address and self._known and all(slot in self._known for slot in op.outputs):
+            results: Sequence[Any] = [self._known.pop(slot) for slot in op.outputs]
+        else:
+            results = run_op(op, _arrays(values), where.machine)
+        return self._made_of(results, values, where)
+
+    def _made_of(
+        self, results: Sequence[Any], sources: Sequence[_Value], where: Whereabouts
+    ) -> list[_Value]:
+        origins = [where.choice, *(source.computation for source in sources)]
+        if len(results) == 1:
+            return [_Value(results[0], self.drift.computed(origins))]
+        whole = self.drift.computed(origins)
+        return [_Value(result, self.drift.computed([whole])) for result in results]
+
+    def _enter(
+        self, op: Op, values: Sequence[_Value], where: Whereabouts, budget: int
+    ) -> list[_Value] | None:
+        """Record a body, and return the operation's results if that yields them."""
+        machine = where.machine
+        if is_loop(op):
+            return self._loop(op, values, where, budget)
+        if op.name == "cond":
+            which = branch_index(op, _arrays(values), machine)
+            choice = self.drift.computed([where.choice, values[0].computation])
+            inside = replace(where.inside(op, which), choice=choice)
+            results = self.run(op.bodies[which], values[1:], inside, budget)
+            # Other devices may take another branch.
+            return self._passed_on(results, choice) if machine.device is None else None
+        if machine.device is not None:
+            return None
+        shards = Shards(op)
+        shards = shards.on(min(self._focus.device, shards.count - 1))
+        blocks = zip(shards.enter(_arrays(values)), values, strict=True)
+        inputs = [_Value(block, whole.computation) for block, whole in blocks]
+        results = self.run(
+            op.bodies[0], inputs, replace(where.inside(op, 0), machine=shards), budget
         )
-        self._skip(loop, range(start), fired)
-        carry = loop.carry_before(start)
-        for step in range(start, start + width):
-            inside = (*iterations, *(() if loop.op.site.builtins else (loop.iteration(step),)))
-            inputs = loop.inputs(step, carry)
-            if not has_lanes(loop.op):
-                carry = self.run(loop.body, inputs, machine, inside, budget // width)[: len(carry)]
-                continue
-            (goes_on,) = run(loop.op.bodies[1], [*loop.tested, *carry], machine)
-            self._unfinished.append(machine.local(goes_on))
-            self.run(loop.body, inputs, machine, inside, budget // width)
-            self._unfinished.pop()
-            carry = loop.carry_before(step + 1, step, carry)
-        self._skip(loop, range(start + width, length), fired)
+        wholes = zip(shards.leave(_arrays(results)), results, strict=True)
+        return self._passed_on([_Value(whole, block.computation) for whole, block in wholes], None)
 
-    def _step_in_focus(
-        self, loop: Loop, fired: dict[object, list[int]], iterations: tuple[int, ...]
-    ) -> int:
-        focus = self._focus
-        due = focus.firing - len(self.firings[focus.probe])
-        if 0 <= due < len(fired.get(focus.probe, ())):
-            return fired[focus.probe][due]
+    def _passed_on(self, values: Sequence[_Value], also: Computation | None) -> list[_Value]:
+        return [_Value(x.array, self.drift.computed([x.computation, also])) for x in values]
+
+    def _loop(
+        self, op: Op, values: Sequence[_Value], where: Whereabouts, budget: int
+    ) -> list[_Value]:
+        loop, here = Loop(op, _arrays(values), where.machine), (*where.address, op.position)
+        tested, constants, initial, xs = loop_parts(op, values)
+        stops = [address[len(here)] for address in self._stops if address[: len(here)] == here]
+        # A `while_loop` that has drifted may end before the last stop in it.
+        length = max(loop.length, *(step + 1 for step in stops), 0)
+        width = min(length, max(_MIN_ITERATIONS, budget // max(cost(loop.body), 1)))
+        start = max(min(self._step_in_focus(loop, where) - width // 2, length - width), 0)
+
+        def compiled(first: int, end: int, carry: Sequence[_Value]) -> list[_Value]:
+            if first >= end:
+                return list(carry)
+            results = loop.carry_before(end, first, _arrays(carry))
+            return self._made_of(results, [*tested, *constants, *carry, *xs], where)
+
+        has_rows = len(op.outputs) > len(initial)
+        rows = self._computed(op, values, where)[len(initial) :] if has_rows else []
+        self.scribe.on_gap(loop, here, range(start))
+        carry, step = compiled(0, start, initial), start
+        while step < min(start + width, length):
+            failures, inside = self.drift.failures, where.in_step(loop, step)
+            sliced = loop.inputs(step, ())[len(constants) :]
+            row = [_Value(part, x.computation) for part, x in zip(sliced, xs, strict=True)]
+            inputs = self._passed_on([*carry, *row], None)
+            inputs = list(
+                map(self._holder(loop.body, inside), loop.body.inputs, [*constants, *inputs])
+            )
+            carry, since = inputs[len(constants) : len(constants) + len(carry)], self.drift.count
+            if has_lanes(op):
+                (goes_on,) = run(op.bodies[1], _arrays([*tested, *carry]), where.machine)
+                inside = replace(inside, masks=(*inside.masks, where.machine.local(goes_on)))
+            results = self.run(loop.body, inputs, inside, budget // width)
+            if self.drift.failures > failures and not has_lanes(op):
+                carry = results[: len(carry)]  # Only these have come from the real values.
+            else:
+                carry = compiled(step, step + 1, carry)
+                self._check_step(loop, step, results, carry, rows, since)
+            step += 1
+            if self.drift.failures > failures and op.name == "while":
+                rest = Loop(op, loop.with_carry(_arrays(carry)), where.machine).length
+                length = max(step + rest, *(stop + 1 for stop in stops))
+        self.scribe.on_gap(loop, here, range(step, length))
+        return [*compiled(step, length, carry), *rows]
+
+    def _check_step(
+        self,
+        loop: Loop,
+        step: int,
+        results: Sequence[_Value],
+        carry: Sequence[_Value],
+        rows: Sequence[_Value],
+        since: int,
+    ) -> None:
+        """Each recorded iteration starts from a compiled one, so its drift cannot add up."""
+        if has_lanes(loop.op):  # The lanes that have finished keep their old values.
+            return
+        local, iteration = loop.machine.local, loop.iteration(step)
+        for position, (ours, theirs) in enumerate(zip(results, [*carry, *rows], strict=True)):
+            if not arrays.is_key(theirs.array):
+                whole = local(theirs.array)
+                part = whole if position < len(carry) else whole[iteration, ...]
+                name = f"a result of iteration {iteration}"
+                self.drift.check(ours.computation, local(ours.array), part, name, since)
+
+    def _step_in_focus(self, loop: Loop, where: Whereabouts) -> int:
+        focus, here = self._focus, (*where.address, loop.op.position)
+        if focus.address[: len(here)] == here:
+            return focus.address[len(here)]
         probes = (op.params["probe"] for op in loop.body.all_ops() if op.name == PROBE)
         is_around = any(isinstance(probe, Line) and probe.tag == focus.tag for probe in probes)
-        if is_around and len(iterations) < len(focus.iterations):
-            return int(loop.iteration(focus.iterations[len(iterations)]))
+        if is_around and len(where.iterations) < len(focus.iterations):
+            return int(loop.iteration(focus.iterations[len(where.iterations)]))
         return 0
-
-    def _skip(self, loop: Loop, steps: range, fired: dict[object, list[int]]) -> None:
-        if steps:
-            first, last = sorted(loop.iteration(step) for step in (steps[0], steps[-1]))
-            self._gap = f"Iterations {first:,} to {last:,} ran compiled, and are not recorded."
-        for key, fired_at in fired.items():
-            self.firings[key] += [(len(self.entries), False) for s in fired_at if s in steps]
-
-    def _on_probe(
-        self, op: Op, values: Sequence[Any], machine: Machine, iterations: tuple[int, ...]
-    ) -> None:
-        probe, batch = op.params["probe"], op.params["batch"]
-        if isinstance(probe, Keep):
-            for slot, value, mapped in zip(probe.slots, values[1:], batch.mapped[1:], strict=True):
-                stored, old = self._store.keep(value, machine), self._cells.get(slot)
-                if old is None or old.stored is not stored:
-                    self._cells[slot] = Cell(stored, batch.sizes, mapped)
-        elif isinstance(probe, Gate):
-            self._gates[probe.scope] = machine.local(values[1]).reshape(*batch.lane_shape(1), -1)
-        elif isinstance(probe, Line):
-            self._on_line(op, probe, batch, machine, iterations)
-        elif probe in self._keys and np.any(machine.local(values[0])):
-            firings = self.firings[self._keys[probe]]
-            is_focus = (self._keys[probe], len(firings)) == (self._focus.probe, self._focus.firing)
-            self._store.is_past_the_place |= is_focus
-            firings.append((self._position_of(op), True))
-
-    def _position_of(self, op: Op) -> int:
-        """A line that calls a function has that function's lines after it."""
-        tag = tags_of(op.site)[-1:]
-        positions = reversed(range(len(self.entries)))
-        found = (p for p in positions if (self.entries[p].snapshots[-1].line.tag,) == tag)
-        return next(found, max(len(self.entries) - 1, 0))
-
-    def _on_line(
-        self, op: Op, line: Line, batch: Batch, machine: Machine, iterations: tuple[int, ...]
-    ) -> None:
-        lanes = self._lanes_at(op, batch.sizes)
-        if lanes == ():
-            return
-        before = None if line.is_first else self._latest.get(invocation_of(line.tag))
-        variables, changed, troubled = {}, [], []
-        for name, variable in line.variables.items():
-            bound = Bound(variable, tuple(map(self._cells.get, variable.slots)))
-            old = before.variables.get(name) if before else None
-            if old and (old.variable, old.cells) == (variable, bound.cells):
-                bound = old
-            else:
-                changed.append(name)
-                if any(cell and cell.stored.is_troubled for cell in bound.cells):
-                    troubled.append(name)
-            variables[name] = bound
-        snapshot = Snapshot(line, variables, before.call if before else next(self._calls))
-        self._latest[invocation_of(line.tag)] = self._snapshots[line.tag, iterations] = snapshot
-        tags = tuple(tag for tag in tags_of(op.site) if tag != line.tag)
-        callers = tuple(filter(None, (self._snapshot_at(tag, iterations) for tag in tags)))
-        frame = line.frame
-        moment = Moment(
-            frame.filename, frame.lineno, len(callers) + 1, snapshot.call, line.is_return,
-            frame.library, tuple(changed), tuple(troubled), batch=batch.sizes, lanes=lanes,
-        )  # fmt: skip
-        said = (self._gap,) if self._gap else ()
-        self.entries.append(
-            Entry(
-                moment, (*callers, snapshot), iterations, device_of(machine),
-                module_of(op.site), op.site.is_backward, said, path_of(op.site),
-            )
-        )  # fmt: skip
-        self._gap = ""
-        self._store.is_past_the_place |= (line.tag, iterations) == (
-            self._focus.tag,
-            self._focus.iterations,
-        )
-
-    def _lanes_at(self, op: Op, sizes: tuple[int, ...]) -> tuple[int, ...] | None:
-        """Under `vmap`, JAX runs each branch and each iteration for all lanes."""
-        masks = [self._gates[s] for s in op.site.scopes if s in self._gates] + self._unfinished
-        is_active = np.ones(sizes, bool)
-        for mask in masks:
-            with contextlib.suppress(ValueError):  # A loop's mask may lack an outer `vmap`.
-                is_active &= mask.reshape(mask.shape + (1,) * (len(sizes) - mask.ndim))
-        return None if is_active.all() else tuple(np.flatnonzero(is_active).tolist())
-
-    def _snapshot_at(self, tag: str, iterations: tuple[int, ...]) -> Snapshot | None:
-        """A rule of the backward pass has its callers in the forward pass of the same iteration."""
-        keys = ((tag, iterations[:depth]) for depth in reversed(range(len(iterations) + 1)))
-        return next(filter(None, map(self._snapshots.get, keys)), None)

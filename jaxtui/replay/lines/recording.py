@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from jaxtui.jax_internals.programs import Address
 from jaxtui.jax_internals.sites import Site
+from jaxtui.replay.lines.drift import Computation
 from jaxtui.replay.lines.marks import path_of, tags_of
 from jaxtui.replay.lines.snapshots import Lane, Snapshot
 from jaxtui.values.stop import Device, Frame, Lanes, Moment, Stop, Timeline
@@ -22,8 +24,22 @@ class Entry:
     is_backward: bool
     notices: tuple[str, ...]
     path: frozenset[str]
+    choice: Computation | None
 
-    def stop(self, base: Stop) -> Stop:
+    def warning(self, drift: str) -> tuple[str, ...]:
+        """`drift` is how the replay has been seen to differ from the compiled call."""
+        names = [name for name, one in self.snapshots[-1].variables.items() if one.is_in_doubt]
+        if self.choice and self.choice.is_in_doubt:
+            doubt = "The call may not have taken this branch"
+        elif names:
+            doubt = f"May be wrong here: {', '.join(names[:6])}{', …' * bool(names[6:])}"
+        elif any(one.is_in_doubt for s in self.snapshots for one in s.variables.values()):
+            doubt = "The callers' variables that may be wrong are marked"
+        else:
+            return ()
+        return (f"The replay has drifted by more than rounding: {drift}. {doubt}.",)
+
+    def stop(self, base: Stop, drift: str) -> Stop:
         """`base` has the frames outside the call, and what all its stops say."""
 
         sizes = self.moment.batch
@@ -45,22 +61,24 @@ class Entry:
             device=self.device if self.device.label else base.device,
             context=(*base.context, *filter(None, [self.module])),
             backward=self.is_backward,
-            notices=(*base.notices, *self.notices),
+            notices=(*base.notices, *self.notices, *self.warning(drift)),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
     entries: Sequence[Entry]
-    firings: Mapping[object, Sequence[tuple[int, bool]]]
-    """For each breakpoint, the positions at which it fired, and whether that line is recorded."""
+    stops: Mapping[Address, tuple[int, bool]]
+    """The position of each stop that the replay came to, and whether its line is recorded."""
+    drift: str
 
     def timeline(self, base: Stop, position: int, stops_at: Sequence[int] = ()) -> Timeline:
         entries, moments = self.entries, [entry.moment for entry in self.entries]
         for marked in stops_at:
             moments[marked] = replace(moments[marked], is_breakpoint=True)
         troubled = (at for at, moment in enumerate(moments) if moment.troubled)
-        return Timeline(moments, position, lambda at: entries[at].stop(base), next(troubled, None))
+        first = next(troubled, None)
+        return Timeline(moments, position, lambda at: entries[at].stop(base, self.drift), first)
 
     def position_of(self, site: Site, iterations: tuple[int, ...]) -> int | None:
         """Find the run of a line to which an operation belongs, forwards or backwards."""

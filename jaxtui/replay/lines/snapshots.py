@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxtui.capture.templates import Slot, filler
 from jaxtui.jax_internals import arrays
+from jaxtui.replay.lines.drift import NOTE, Computation
 from jaxtui.replay.lines.marks import Line, Variable
 from jaxtui.replay.lines.store import VARIABLE, Stored
-from jaxtui.values.arrays import HostCopy, Missing, Sampled, lane_index
+from jaxtui.values.arrays import Missing, Sampled, lane_index
 from jaxtui.values.stop import Frame
 from jaxtui.values.summary import Index
 
@@ -31,6 +32,7 @@ class Cell:
     stored: Stored
     sizes: tuple[int, ...]
     mapped: tuple[bool, ...]
+    computation: Computation | None
 
     def value(self, slot: Slot, lane: Lane) -> Any:
         fits = lane.at is not None and lane.sizes[: len(self.sizes)] == self.sizes
@@ -48,7 +50,7 @@ class Cell:
             return contents[index[:-1]] if picked else contents
         axes = () if at else self.mapped + (False,) * (len(lane.sizes) - len(self.sizes))
         part = np.asarray(contents)[index]
-        return HostCopy.of(part, slot.weak, arrays.sharding_of(contents), axes)
+        return slot.holding(part, arrays.sharding_of(contents), axes)
 
 
 @dataclass(eq=False)
@@ -62,6 +64,10 @@ class Bound:
     @property
     def has_lanes(self) -> bool:
         return any(cell and any(cell.mapped) for cell in self.cells)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return any(c and c.computation and c.computation.is_in_doubt for c in self.cells)
 
     def value(self, lane: Lane) -> Any:
         if not self.cells:
@@ -89,6 +95,9 @@ class Snapshot:
     def frame(self, lane: Lane) -> Frame:
         key = lane if any(bound.has_lanes for bound in self.variables.values()) else None
         if key not in self._frames:
-            values = {name: bound.value(lane) for name, bound in self.variables.items()}
-            self._frames[key] = replace(self.line.frame, locals=values)
+            pairs = self.variables.items()
+            values = {name: bound.value(lane) for name, bound in pairs}
+            notes = {name: NOTE if one.is_in_doubt else one.variable.note for name, one in pairs}
+            notes = {name: note for name, note in notes.items() if note}
+            self._frames[key] = replace(self.line.frame, locals=values, notes=notes)
         return self._frames[key]

@@ -4,24 +4,29 @@ import functools
 import gc
 import itertools
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxtui.capture.templates import Slot, closure_parts
-from jaxtui.capture.traced_stack import NOT_CAPTURED, copy_if_numpy
-from jaxtui.engine.variables.mapper import ArrayMapper
+from jaxtui.capture.freezing import BUFFERS, MAX_NUMPY_BYTES, Freezer, is_fixed
+from jaxtui.capture.templates import Slot
+from jaxtui.capture.traced_stack import NOT_CAPTURED
 from jaxtui.jax_internals import arrays, tracing
 from jaxtui.jax_internals.probe import bind_probe
 from jaxtui.replay.lines.marks import Keep, Variable
 from jaxtui.values.objects import is_machinery
 
 _MAX_OBJECTS = 200_000
-_COMPARED_BYTES = 1 << 16
+_TOO_LARGE = "may be from an earlier line: it has too many parts to follow"
+_SMALL_BYTES = 1 << 16
+# Of larger NumPy arrays, one trace copies and reads again no more than this.
+_COPIED_BYTES, _COMPARED_BYTES = 1 << 30, 1 << 32
 _CONTAINERS = (dict, list, tuple, set, functools.partial, MethodType, CellType)
 _numbers = itertools.count()
 
@@ -33,19 +38,24 @@ class Taker:
         self._slots: dict[int, Slot] = {}
         self._tracers: list[Any] = []  # So that no id is used again.
         self._pending: list[tuple[Any, Slot]] = []
+        self._room = _COPIED_BYTES
+        self.unread = _COMPARED_BYTES
 
-    def variable(self, value: Any, is_eager: bool) -> tuple[Variable, list[Any]]:
-        """Also return the tracers in it."""
+    def has_room(self, size: int) -> bool:
+        self._room -= size
+        return self._room >= 0 or size <= _SMALL_BYTES
+
+    def variable(self, value: Any, is_eager: bool, is_followed: bool) -> tuple[Variable, list[Any]]:
+        """Also return the tracers in it. Unless it `is_followed`, its NumPy arrays are shared."""
         taken: list[tuple[Any, Slot]] = []
 
         def take(array: Any) -> Any:
             if not (arrays.is_tracer(array) or (is_eager and isinstance(array, jax.Array))):
-                return copy_if_numpy(array)
+                return array
             if id(array) not in self._slots:
                 if reason := self._why_not(array):
                     return arrays.missing(array, f"{NOT_CAPTURED}: {reason}")
-                weak = getattr(array, "weak_type", False)
-                slot = Slot(array.shape, array.dtype, NOT_CAPTURED, next(_numbers), None, weak)
+                slot = Slot.of(array, next(_numbers))
                 self._slots[id(array)] = slot
                 self._pending.append((array, slot))
                 if arrays.is_tracer(array) or not hasattr(type(array), "__weakref__"):
@@ -55,9 +65,11 @@ class Taker:
             taken.append((array, self._slots[id(array)]))
             return taken[-1][1]
 
-        template = ArrayMapper(take, closure_parts, copies_all=True)(value)
+        freezer = Freezer(take, self.has_room if is_followed else lambda size: False)
+        template = freezer(value)
         tracers = [array for array, _ in taken if arrays.is_tracer(array)]
-        return Variable(template, tuple(slot.position for _, slot in taken)), tracers
+        slots = tuple(slot.position for _, slot in taken)
+        return Variable(template, slots, freezer.note_on(template)), tracers
 
     def bind(self, one_by_one: bool) -> None:
         """Each probe goes into its arrays' own trace, so that no function closes over anything."""
@@ -94,11 +106,14 @@ class Reader:
         """Also return the tracers of each variable that has changed."""
         known, changed = {}, []
         for name, value in values.items():
-            if name in self._known and self._known[name][0] == _Print(value):
+            now = _Print(value, self._taker)
+            if name in self._known and self._known[name][0] == now:
                 known[name] = self._known[name]
             else:
-                variable, tracers = self._taker.variable(value, self._is_eager)
-                known[name] = _Print(value), variable
+                variable, tracers = self._taker.variable(value, self._is_eager, now.is_whole)
+                if now.is_cut:
+                    variable = replace(variable, note=variable.note or _TOO_LARGE)
+                known[name] = now, variable
                 changed.append(tracers)
         self._known = known
         return {name: variable for name, (_, variable) in known.items()}, changed
@@ -107,7 +122,7 @@ class Reader:
 class _Print:
     """The identity of every object in a value. It is far quicker to take than a copy."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, taker: Taker) -> None:
         self._held: list[Any] = []  # So that no id is used again.
         level = [value]
         seen: set[int] = set()
@@ -118,13 +133,38 @@ class _Print:
             seen.update(inner)
             cells = [item.__closure__ for item in level if type(item) is FunctionType]
             level = gc.get_referents(*entered) + [cell for cell in cells if cell]
+        self.is_cut = bool(level)
+        # Without the lengths, an item that moves from one list to the next would go unnoticed.
         self._ids = list(map(id, self._held))
-        small = (x for x in self._held if type(x) is np.ndarray and x.nbytes <= _COMPARED_BYTES)
-        self._contents = [array.tobytes() for array in small]
+        self._sizes = [len(x) for x in self._held if type(x) is list or type(x) is set]
+        self._keys = [list(map(id, x)) for x in self._held if type(x) is dict]
+        self._contents: list[object] = []
+        self.is_whole = True
+        """Whether it has read all the NumPy arrays that are small enough to be copied."""
+        for item in self._held:
+            if _has_contents(type(item)):  # type: ignore[arg-type]
+                self._read(item, taker)
+
+    def _read(self, item: Any, taker: Taker) -> None:
+        if type(item) in BUFFERS:
+            self._contents.append(zlib.crc32(item))
+        elif item.nbytes <= MAX_NUMPY_BYTES and not is_fixed(item):
+            taker.unread -= item.nbytes * (item.nbytes > _SMALL_BYTES)
+            self.is_whole &= taker.unread >= 0 or item.nbytes <= _SMALL_BYTES
+            if self.is_whole:
+                self._contents.append((item.shape, zlib.crc32(np.ndarray.tobytes(item))))
 
     def __eq__(self, other: object) -> bool:
         assert isinstance(other, _Print)
-        return self._ids == other._ids and self._contents == other._contents
+        return all(
+            getattr(self, name) == getattr(other, name)
+            for name in ("_ids", "_sizes", "_keys", "_contents", "is_whole")
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_contents(kind: type) -> bool:
+    return kind in BUFFERS or issubclass(kind, np.ndarray)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,33 +1,21 @@
 """Decides which step of a trail is to blame for a bad output, if any is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from jaxtui.jax_internals.programs import Program
 from jaxtui.replay import progress
 from jaxtui.replay.nans import causes
 from jaxtui.replay.nans.dependence import MOVES
 from jaxtui.replay.nans.search import Link, Trail, search
+from jaxtui.replay.running.call import Replayable
 from jaxtui.replay.running.evaluate import cost
 from jaxtui.replay.running.floats import first_bad
 from jaxtui.replay.running.machines import Machine
 from jaxtui.replay.running.tape import Tape
 from jaxtui.values.summary import Index
-
-
-@dataclass(frozen=True, eq=False)
-class Replayable:
-    """A call, with all that it takes to run it again."""
-
-    name: str
-    program: Program
-    arguments: Sequence[Any]
-    argument_name: Callable[[int], str]
-    output_name: Callable[[int], str]
-
 
 Earlier = Callable[[Any], tuple[Replayable, int] | None]
 """The call that returned an array, and its position among the outputs, if that call was kept."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxtui.jax_internals.programs import Op
@@ -164,7 +163,9 @@ def _by_experiment(
         for operand, flat in suspects:
             healed[operand].flat[flat[max(count, 0) :]] = 1
             count -= flat.size
-        given = [_placed_like(x, healed[i]) if i in healed else x for i, x in enumerate(values)]
+        given = [
+            Machine().with_local(x, healed[i]) if i in healed else x for i, x in enumerate(values)
+        ]
         return not np.isfinite(on.local(on.apply(op, given)[result])[index])
 
     # What a callback or a solver makes of healed values tells nothing, and takes long.
@@ -180,7 +181,3 @@ def _by_experiment(
             return Element(operand, at, machine)
         low -= flat.size
     return None
-
-
-def _placed_like(old: Any, contents: Array) -> Any:
-    return jax.device_put(contents, old.sharding) if getattr(old, "committed", False) else contents

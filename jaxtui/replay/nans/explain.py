@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxtui.replay.nans import report
-from jaxtui.replay.nans.blame import Earlier, Replayable, Verdict, judge
+from jaxtui.replay.nans.blame import Earlier, Verdict, judge
 from jaxtui.replay.nans.checks import Bad, word_for
 from jaxtui.replay.nans.report import Report
 from jaxtui.replay.running.attempt import reason_for, replaying
+from jaxtui.replay.running.call import Replayable
 from jaxtui.values.stop import Stop
 
 _CLEAN = (

@@ -11,7 +11,8 @@ from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.callback import is_hidden
 from jaxtui.jax_internals.sites import Place, is_jax_file
 from jaxtui.replay.lines.marks import tags_of
-from jaxtui.replay.lines.recorder import Focus, device_of, record
+from jaxtui.replay.lines.recorder import Focus, record
+from jaxtui.replay.lines.scribe import device_of
 from jaxtui.replay.nans.blame import Finding
 from jaxtui.replay.nans.lane import lane_of
 from jaxtui.replay.nans.search import Link
@@ -26,9 +27,7 @@ def recorded_stop(finding: Finding, link: Link, base: Stop) -> Stop | None:
     if not (tags := tags_of(link.op.site)):
         return None
     focus = Focus(tags[-1], link.iterations, device=link.machine.device or 0)
-    recording = record(
-        finding.call.program, finding.call.arguments, focus, finding.tape.hand_over()
-    )
+    recording = record(finding.call, focus, finding.tape.hand_over())
     position = recording.position_of(link.op.site, link.iterations)
     if position is None:
         return None
@@ -82,7 +81,9 @@ def with_variables(stop: Stop, variables: Mapping[str, Any]) -> Stop:
         for index, frame in enumerate(frames):
             if index == stop.top:
                 notes = dict.fromkeys(variables, "all lanes") if stop.lanes else {}
-                frame = replace(frame, locals={**frame.locals, **variables}, notes=notes)
+                frame = replace(
+                    frame, locals={**frame.locals, **variables}, notes={**frame.notes, **notes}
+                )
             yield frame
 
     return _reframed(stop, added)

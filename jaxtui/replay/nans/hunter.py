@@ -1,5 +1,6 @@
 """Checks each call's outputs, and stops where a new NaN was born."""
 
+import functools
 import os
 import weakref
 from collections import Counter, deque
@@ -20,11 +21,13 @@ from jaxtui.link.log import warn
 from jaxtui.replay import progress
 from jaxtui.replay.lines.retrace import marked_program
 from jaxtui.replay.nans import report
-from jaxtui.replay.nans.blame import Finding, Replayable, Verdict, judge
+from jaxtui.replay.nans.blame import Finding, Verdict, judge
 from jaxtui.replay.nans.checks import Bad, bad_elements, word_for
 from jaxtui.replay.nans.explain import Suspect, explain
 from jaxtui.replay.nans.report import Report
 from jaxtui.replay.running.attempt import reason_for
+from jaxtui.replay.running.call import Replayable
+from jaxtui.replay.running.call import replayable as _replayable
 from jaxtui.session import current_session
 from jaxtui.values.stop import Stop
 from jaxtui.values.text import printable
@@ -67,6 +70,7 @@ class Hunter:
         self._forget_the_dead()
         if not bad:
             return
+        launch.keep_arguments()
         kept = _Kept(launch, [_weak(result) for result in results])
         if is_forward_half():
             self._halves.append(kept)
@@ -125,10 +129,14 @@ class Hunter:
     def _explain(
         self, launch: Launch, results: Sequence[Any], bad: Bad, habits: Habits, number: int
     ) -> Report | None:
-        base = replace(stop_in_callers(results), context=(f"call {number} of {launch.name}",))
+        base = replace(
+            stop_in_callers(results, launch.copies), context=(f"call {number} of {launch.name}",)
+        )
         inputs = {launch.argument_name(i): array for i, array in enumerate(launch.given)}
         outputs = {output: (launch.output_name(output), results[output]) for output in bad}
-        suspect = Suspect(launch.name, inputs, outputs, lambda: _replayable(launch))
+        suspect = Suspect(
+            launch.name, inputs, outputs, lambda: replace(_replayable(launch), results=results)
+        )
 
         def tell(verdict: Verdict, call: Replayable) -> Report | None:
             if verdict.finding is None:
@@ -136,23 +144,25 @@ class Hunter:
                 return None
             # The variables take longer than the line, which may be enough.
             with progress.shown(_birthplace(verdict.finding)):
-                return self._with_variables(launch, results, call, verdict.finding, base)
+                return self._with_variables(launch, call, verdict.finding, base)
 
-        return explain(suspect, bad, base, tell, self._infs, self._earlier)
+        return explain(
+            suspect, bad, base, tell, self._infs, functools.partial(self._earlier, launch)
+        )
 
     def _with_variables(
-        self, launch: Launch, results: Sequence[Any], call: Replayable, finding: Finding, base: Stop
+        self, launch: Launch, call: Replayable, finding: Finding, base: Stop
     ) -> Report:
         """The program's own trace has found the origin. A marked one adds lines and variables."""
         if finding.blamed is None:
             return report.of_finding(finding, call, base)
 
         def earlier(array: Any) -> tuple[Replayable, int] | None:
-            return self._earlier(array, {launch.traits: marked.program})
+            return self._earlier(launch, array, {launch.traits: marked.program})
 
         finding.tape.hand_over()  # Two tapes might not fit into the device's memory.
         try:
-            marked = replace(call, program=marked_program(launch, call.program, results))
+            marked = replace(call, program=marked_program(launch, call.program))
             again = judge(marked, {finding.output: finding.index}, self._infs, earlier).finding
             if again and again.blamed and again.blamed.op.name == finding.blamed.op.name:
                 return report.of_finding(again, marked, base)
@@ -162,10 +172,13 @@ class Hunter:
         return report.of_finding(finding, call, base, why)
 
     def _earlier(
-        self, array: Any, marked: Mapping[Traits, Program] = MappingProxyType({})
+        self, launch: Launch, array: Any, marked: Mapping[Traits, Program] = MappingProxyType({})
     ) -> tuple[Replayable, int] | None:
         """A call of the function that is being launched can use its marked trace."""
-        for kept in (*self._halves, *self._made_inf):
+        calls = *self._halves, *self._made_inf
+        for user in (launch, *(kept.launch for kept in calls)):
+            array = user.original_of(array)
+        for kept in calls:
             for position, result in enumerate(kept.results):
                 if result() is array:
                     call = _replayable(kept.launch)
@@ -178,12 +191,6 @@ class Hunter:
         for queue in (self._halves, self._made_inf):
             for kept in [k for k in queue if all(result() is None for result in k.results)]:
                 queue.remove(kept)
-
-
-def _replayable(launch: Launch) -> Replayable:
-    return Replayable(
-        launch.name, launch.program(), launch.arguments, launch.argument_name, launch.output_name
-    )
 
 
 def _birthplace(finding: Finding) -> str:

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxtui.replay.lines.marks import Line, module_of, tags_of
 from jaxtui.replay.nans import causes, frames, wording
-from jaxtui.replay.nans.blame import Finding, Replayable
+from jaxtui.replay.nans.blame import Finding
 from jaxtui.replay.nans.paths import arrays_by_path
 from jaxtui.replay.nans.search import Link
+from jaxtui.replay.running.call import Replayable
 from jaxtui.values.origin import NanOrigin
 from jaxtui.values.stop import Stop
 from jaxtui.values.summary import Index

@@ -101,10 +101,11 @@ class _Search:
             if op.site.is_backward and not has_seen_loss:
                 has_seen_loss = True
                 loss = loss_before(program, position)
-                value = 0 if loss is None else machine.local(tape.around(loss)[1][0])
-                self._trail.spoils_the_loss |= not np.isfinite(value)
-                if loss is not None and np.isnan(value):  # Its gradients only inherit that.
-                    slot, index = program.ops[loss].outputs[0], ()
+                value = np.zeros(()) if loss is None else machine.local(tape.around(loss)[1][0])
+                self._trail.spoils_the_loss |= not np.isfinite(value).all()
+                # Its gradients only inherit a NaN.
+                if loss is not None and (at := first_bad(value, infs_too=False)) is not None:
+                    slot, index = program.ops[loss].outputs[0], at
                     continue
             values, results = tape.around(position)
             here = _Here(op, program, values, results, op.outputs.index(slot), iterations)

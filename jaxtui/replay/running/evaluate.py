@@ -1,4 +1,4 @@
-"""Runs a program operation by operation. A long loop is compiled instead."""
+"""Runs a program operation by operation. A loop is compiled, to round as the program's did."""
 
 import functools
 from collections.abc import Sequence
@@ -10,13 +10,10 @@ import numpy as np
 from jaxtui.jax_internals.programs import PROBE, Op, Program
 from jaxtui.replay.running import staged_loops
 from jaxtui.replay.running.machines import Machine, Shards
-from jaxtui.replay.running.staged_loops import can_be_bad, is_bad
+from jaxtui.replay.running.staged_loops import is_bad
 from jaxtui.replay.running.staging import interpret, loop_parts, stage
 from jaxtui.values.summary import Index
 
-# Compiled code rounds differently, so a short scan is better run as its body will be searched.
-_SHORT_LENGTH = 64
-_SHORT_COST = 20_000
 _GUESSED_LENGTH = 16
 _costs: WeakKeyDictionary[Program, int] = WeakKeyDictionary()
 
@@ -35,8 +32,6 @@ def run_op(op: Op, values: Sequence[Any], machine: Machine) -> Sequence[Any]:
     if op.name == "shard_map" and machine.device is None:
         shards = Shards(op)
         return shards.leave(run(op.bodies[0], shards.enter(values), shards))
-    if _is_short(op):
-        return Loop(op, values, machine).results()
     return machine.compile_once(_whole, op)(*values)
 
 
@@ -45,7 +40,11 @@ def _whole(op: Op, *values: Any) -> Sequence[Any]:
 
 
 def branch_of(op: Op, values: Sequence[Any], machine: Machine) -> Program:
-    return op.bodies[min(max(int(machine.local(values[0])), 0), len(op.bodies) - 1)]
+    return op.bodies[branch_index(op, values, machine)]
+
+
+def branch_index(op: Op, values: Sequence[Any], machine: Machine) -> int:
+    return min(max(int(machine.local(values[0])), 0), len(op.bodies) - 1)
 
 
 def cost(program: Program) -> int:
@@ -62,11 +61,6 @@ def _op_cost(op: Op) -> int:
 
 def is_loop(op: Op) -> bool:
     return op.name in ("scan", "while")
-
-
-def _is_short(op: Op) -> bool:
-    is_scan = op.name == "scan"
-    return is_scan and 0 < op.params["length"] <= _SHORT_LENGTH and _op_cost(op) <= _SHORT_COST
 
 
 class Loop:
@@ -96,19 +90,9 @@ class Loop:
         x = sliced(self._number(step), *self.xs) if self.xs else ()
         return [*self.constants, *carry, *x]
 
-    def results(self) -> list[Any]:
-        carry, rows = self.initial, []
-        for step in range(self.length):
-            results = run(self.body, self.inputs(step, carry), self.machine)
-            carry = results[: len(carry)]
-            rows.append(results[len(carry) :])
-        columns = zip(*(rows[::-1] if self.op.params["reverse"] else rows), strict=True)
-        stack = self.machine.compile(staged_loops.stacked)
-        return [*carry, *(stack(*column)[0] for column in columns)]
-
     def carry_before(self, step: int, start: int = 0, carry: Sequence[Any] = ()) -> Sequence[Any]:
         """`carry` is that before `start`, if that is not the first step."""
-        return self._run(start, step, carry or self.initial, 0, 0, False)[0]
+        return self._run(start, step, carry or self.initial, 0, False)[0]
 
     def first_of_streak(self, end: int, leaf: int, index: Index | None, is_nan: bool) -> int:
         """The step since which a carry's element has been NaN, or inf, until just before `end`.
@@ -117,7 +101,8 @@ class Loop:
         """
         shape = self.machine.local(self.initial[leaf]).shape
         flat = -1 if index is None else int(np.ravel_multi_index(index, shape)) if shape else 0
-        last_good = self._run(0, end, self.initial, leaf, flat, is_nan)[1]
+        found = self._run(0, end, self.initial, flat, is_nan)[1]
+        last_good = -1 if found is None else int(self.machine.local(found)[leaf])
         was_bad = is_bad(self.machine.local(self.initial[leaf]), flat, is_nan)
         return -1 if last_good < 0 and was_bad else last_good + 1
 
@@ -125,22 +110,14 @@ class Loop:
         return [*self.tested, *self.constants, *carry, *self.xs]
 
     def _run(
-        self, start: int, end: int, carry: Sequence[Any], leaf: int, flat: int, is_nan: bool
-    ) -> tuple[Sequence[Any], int]:
+        self, start: int, end: int, carry: Sequence[Any], flat: int, is_nan: bool
+    ) -> tuple[Sequence[Any], Any]:
         if start >= end or not carry:
-            return carry, -1
-        if not _is_short(self.op):
-            numbers = map(self._number, (start, end, flat, is_nan))
-            advanced = self.machine.compile_once(staged_loops.advanced, self.op)
-            *carry, last_good = advanced(*numbers, *self.with_carry(carry))
-            return carry, int(self.machine.local(last_good)[leaf])
-        last = -1
-        for step in range(start, end):
-            carry = run(self.body, self.inputs(step, carry), self.machine)[: len(carry)]
-            watched = carry[leaf]
-            if not (can_be_bad(watched) and is_bad(self.machine.local(watched), flat, is_nan)):
-                last = step
-        return carry, last
+            return carry, None
+        numbers = map(self._number, (start, end, flat, is_nan))
+        advanced = self.machine.compile_once(staged_loops.advanced, self.op)
+        *carry, last_good = advanced(*numbers, *self.with_carry(carry))
+        return carry, last_good
 
     def _number(self, number: int) -> Any:
         return self.machine.spread(np.int32(number))

@@ -46,6 +46,10 @@ class Machine:
     def local(self, value: Any) -> Array:
         return np.asarray(value)
 
+    def with_local(self, value: Any, contents: Array) -> Any:
+        """The value, with these contents where `local` reads."""
+        return jax.device_put(contents, value.sharding) if _is_placed(value) else contents
+
     def whole_index(self, index: Index) -> Index:
         return index
 
@@ -109,6 +113,11 @@ class Shards(Machine):
     def local(self, value: Any) -> Array:
         return np.asarray(value)[self.device, ...]
 
+    def with_local(self, value: Any, contents: Array) -> Any:
+        whole = np.array(value)
+        whole[self.device] = contents
+        return super().with_local(value, whole)
+
     def whole_index(self, index: Index) -> Index:
         return (self.device or 0, *index)
 
@@ -131,6 +140,10 @@ class Shards(Machine):
 
     def _mapped(self, function: Function, in_specs: Any, out_specs: Any) -> Function:
         return jax.jit(shard_like(self._op, function, in_specs, out_specs))
+
+
+def _is_placed(value: Any) -> bool:
+    return bool(getattr(value, "committed", False))
 
 
 def manual_axes(op: Op) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """The parts of a loop that a replay compiles. They hold no values, so they can be used again."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxtui.jax_internals.programs import Op
 from jaxtui.replay.running.floats import is_float
-from jaxtui.replay.running.staging import Apply, loop_parts, stage_program, while_step
+from jaxtui.replay.running.staging import loop_parts, stage_program, while_step
 
 
 def iteration(op: Op, step: Any) -> Any:
@@ -21,18 +20,11 @@ def sliced(op: Op, step: Any, *xs: Any) -> list[Any]:
     return [jax.lax.dynamic_index_in_dim(x, iteration(op, step), keepdims=False) for x in xs]
 
 
-def stacked(*rows: Any) -> list[Any]:
-    return [jnp.stack(rows)]
-
-
-def next_carry(
-    op: Op, values: Sequence[Any], step: Any, carry: list[Any], on_probe: Apply | None = None
-) -> list[Any]:
+def next_carry(op: Op, values: Sequence[Any], step: Any, carry: list[Any]) -> list[Any]:
     tested, constants, _, xs = loop_parts(op, values)
-    staged = functools.partial(stage_program, on_probe=on_probe)
     if op.name == "while":
-        return while_step(op, staged, tested, constants, carry)
-    return staged(op.bodies[0], *constants, *carry, *sliced(op, step, *xs))[: len(carry)]
+        return while_step(op, tested, constants, carry)
+    return stage_program(op.bodies[0], *constants, *carry, *sliced(op, step, *xs))[: len(carry)]
 
 
 def counted(op: Op, *values: Any) -> list[Any]:

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtui.jax_internals.programs import PROBE, Op, Program
 from jaxtui.replay.running.machines import shard_like
+from jaxtui.replay.running.stand_ins import is_breakpoint, send
 
 Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
 
@@ -30,50 +33,82 @@ def interpret(
     return [values[slot] for slot in program.outputs]
 
 
-def stage(op: Op, values: Sequence[Any], on_probe: Apply | None = None) -> Sequence[Any]:
+@dataclass(frozen=True)
+class Route:
+    """The way to the body that is being traced, for whoever needs to know where a breakpoint is."""
+
+    on_breakpoint: Callable[[Op, Sequence[Any], "Route"], None]
+    address: tuple[Any, ...] = ()
+    """An `Address` whose steps are traced."""
+    loops: tuple[tuple[int, Sequence[Any]], ...] = ()
+    """For each loop around it, the length of its address, and its operands."""
+
+    def into(self, op: Op, which: Any, operands: Sequence[Any] = ()) -> "Route":
+        loop = [(len(self.address) + 1, operands)] if operands else []
+        return Route(self.on_breakpoint, (*self.address, op.position, which), (*self.loops, *loop))
+
+
+def stage(op: Op, values: Sequence[Any], route: Route | None = None) -> Sequence[Any]:
     """Trace one operation. Control flow is built anew, from bodies that have no side effects."""
+    if is_breakpoint(op):
+        if route:
+            route.on_breakpoint(op, values, route)
+        else:
+            send(values[0], values[1:], lambda *arrays: None)
     if op.name == PROBE:
-        return on_probe(op, values) if on_probe else ()
+        return ()
     if not op.bodies:
         return op.bind(values)
-    run = functools.partial(stage_program, on_probe=on_probe)
-    bodies = [functools.partial(run, body) for body in op.bodies]
+    if not any(map(is_breakpoint, (inner for body in op.bodies for inner in body.all_ops()))):
+        route = None
+    if op.name in ("scan", "while"):
+        return _stage_loop(op, values, route)
+    bodies = [
+        functools.partial(stage_program, body, route=route and route.into(op, which))
+        for which, body in enumerate(op.bodies)
+    ]
     if op.name == "cond":
         return list(jax.lax.switch(values[0], bodies, *values[1:]))
-    if op.name == "shard_map":
-        specs = tuple(op.params["in_specs"]), list(op.params["out_specs"])
-        return shard_like(op, bodies[0], *specs)(*values)
+    specs = tuple(op.params["in_specs"]), list(op.params["out_specs"])
+    return shard_like(op, bodies[0], *specs)(*values)
+
+
+def _stage_loop(op: Op, values: Sequence[Any], route: Route | None) -> list[Any]:
     tested, constants, carry, xs = loop_parts(op, values)
+
+    def step(state: tuple[Any, list[Any]], x: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+        count, carry = state
+        inside = route and route.into(op, count, values)
+        if op.name == "while":
+            return (count + 1, while_step(op, tested, constants, carry, inside)), []
+        results = stage_program(op.bodies[0], *constants, *carry, *x, route=inside)
+        return (count + 1, results[: len(carry)]), results[len(carry) :]
+
     if op.name == "while":
-        return list(
-            jax.lax.while_loop(
-                # Under vmap each lane has a predicate, and the body keeps the finished ones.
-                lambda carry: bodies[1](*tested, *carry)[0].any(),
-                lambda carry: while_step(op, run, tested, constants, carry),
-                carry,
-            )
+        _, carry = jax.lax.while_loop(
+            # Under vmap each lane has a predicate, and the body keeps the finished ones.
+            lambda state: stage_program(op.bodies[1], *tested, *state[1])[0].any(),
+            lambda state: step(state)[0],
+            (np.int32(0), carry),
         )
-
-    def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = bodies[0](*constants, *carry, *x)
-        return results[: len(carry)], results[len(carry) :]
-
-    carry, ys = jax.lax.scan(step, carry, xs, op.params["length"], op.params["reverse"])
+        return carry
+    params = [op.params[name] for name in ("length", "reverse", "unroll")]
+    (_, carry), ys = jax.lax.scan(step, (np.int32(0), carry), xs, *params)
     return [*carry, *ys]
 
 
-def stage_program(program: Program, *arguments: Any, on_probe: Apply | None = None) -> list[Any]:
-    return interpret(program, arguments, functools.partial(stage, on_probe=on_probe))
+def stage_program(program: Program, *arguments: Any, route: Route | None = None) -> list[Any]:
+    return interpret(program, arguments, functools.partial(stage, route=route))
 
 
 def while_step(
-    op: Op, run: Callable[..., list[Any]], tested: list[Any], constants: list[Any], carry: list[Any]
+    op: Op, tested: list[Any], constants: list[Any], carry: list[Any], route: Route | None = None
 ) -> list[Any]:
     """One iteration, in which the lanes that have finished keep their values."""
-    results = run(op.bodies[0], *constants, *carry)
+    results = stage_program(op.bodies[0], *constants, *carry, route=route)
     if not has_lanes(op):
         return results
-    (goes_on,) = run(op.bodies[1], *tested, *carry)
+    (goes_on,) = stage_program(op.bodies[1], *tested, *carry)
     return [
         jax.numpy.where(goes_on.reshape(goes_on.shape + (1,) * (new.ndim - goes_on.ndim)), new, old)
         for new, old in zip(results, carry, strict=True)
