@@ -42,6 +42,7 @@ class _Reporter:
     """Of the leaves that are on the host already."""
     returns: int = 0
     ordered: bool = False
+    is_programs: bool = True
 
     def __repr__(self) -> str:
         return self.subject

@@ -65,6 +65,7 @@ class StopProbe:
     problems: Sequence[str] = ()
     jdb_keywords: dict[str, Any] | None = None
     absent: frozenset[int] = frozenset()
+    is_programs: bool = True
 
     def __repr__(self) -> str:
         return f"the breakpoint at {self.place.place}"

@@ -6,9 +6,13 @@ always does. It checks a second time where it really traces, and that check stay
 
 import functools
 import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from jax._src import config
+from jax._src import config, core
+
+_this_thread = threading.local()
 
 
 class _Lenient:
@@ -21,7 +25,9 @@ class _Lenient:
     def value(self) -> bool:
         if not self._setting.value or self.is_lifted:
             return False
-        return sys._getframe(1).f_code.co_name != "cache_miss"
+        is_launch = sys._getframe(1).f_code.co_name == "cache_miss" and core.trace_state_clean()
+        _this_thread.was_lenient = is_launch
+        return not is_launch
 
     def __call__(self, *arguments: Any) -> Any:
         return self._setting(*arguments)
@@ -34,6 +40,15 @@ class _Lenient:
 def allow_slow_launches() -> _Lenient:
     config.no_tracing = lenient = _Lenient(config.no_tracing)  # type: ignore[assignment]
     return lenient
+
+
+def check_launch(jaxpr: Any, has_own_effects: Callable[[], bool]) -> None:
+    """With effects of its own, the call would have missed the C++ dispatch without us too."""
+    if getattr(_this_thread, "was_lenient", False):
+        _this_thread.was_lenient = False
+        if allow_slow_launches().value and has_own_effects():
+            function = jaxpr.jaxpr.debug_info.func_src_info
+            raise RuntimeError(f"re-tracing function {function} for `jit`, but 'no_tracing' is set")
 
 
 def lift() -> None:

@@ -3,10 +3,11 @@
 Its operands are a condition and arrays. It returns the first few of the arrays.
 """
 
+import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -17,6 +18,7 @@ from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
 
 from jaxtui.jax_internals import no_tracing, optional, quick_launch
+from jaxtui.jax_internals.cache_keys import traced_apart
 from jaxtui.jax_internals.host_call import Placement, effect_of, placement_of
 from jaxtui.jax_internals.lanes import Batch
 from jaxtui.jax_internals.launches import Launches
@@ -34,6 +36,10 @@ class Probe(Protocol):
 
     @property
     def ordered(self) -> bool: ...
+
+    @property
+    def is_programs(self) -> bool:
+        """False for one that a replay has put in."""
 
     def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         """Act now, on concrete arrays."""
@@ -69,7 +75,27 @@ def bind_probe(
     return list(_probe_p.bind(*operands, probe=probe, batch=Batch.of(operands, counts_unmapped)))
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """The program's probes do nothing in what this thread runs or compiles.
+
+    A replay takes them out, but a library's primitive may hold some in a function of its own.
+    """
+    before, _lowering.is_muted = getattr(_lowering, "is_muted", False), True
+    try:
+        with traced_apart("muted"):
+            yield
+    finally:
+        _lowering.is_muted = before
+
+
+def _is_muted(probe: Probe) -> bool:
+    return probe.is_programs and getattr(_lowering, "is_muted", False)
+
+
 def _run(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> list[Any]:
+    if _is_muted(probe):
+        return list(arrays[: probe.returns])
     with core.eval_context():
         # Eager differentiation keeps a Python scalar as it is.
         whole = [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in arrays]
@@ -81,6 +107,8 @@ def _abstract(condition: Any, *arrays: Any, probe: Probe, batch: Batch) -> Any:
 
 
 def _lower_or_leave_out(context: Any, *operands: Any, probe: Probe, batch: Batch) -> Any:
+    if _is_muted(probe):
+        return _passed_on(context, operands, probe)
     block, functions = ir.InsertionPoint.current.block, context.module_context.module.body
     count = len(functions.operations)
     # Counting operations would take time in proportion to the program, for each probe.
@@ -93,11 +121,15 @@ def _lower_or_leave_out(context: Any, *operands: Any, probe: Probe, batch: Batch
         warn_once(f"could not compile {probe!r} ({cause}). The program goes on without it.")
         _erase_after(mark, block)
         _erase_unfinished(list(functions.operations)[count:])
-        if context.tokens_out is None:
-            context.set_tokens_out(context.tokens_in)
-        return operands[1 : 1 + probe.returns]
+        return _passed_on(context, operands, probe)
     finally:
         mark.erase()
+
+
+def _passed_on(context: Any, operands: Sequence[Any], probe: Probe) -> Any:
+    if context.tokens_out is None:
+        context.set_tokens_out(context.tokens_in)
+    return operands[1 : 1 + probe.returns]
 
 
 def _erase_after(mark: Any, block: Any) -> None:

@@ -89,6 +89,8 @@ class Op:
             return self.answers.repeat(params["callback"], params["result_avals"], values)
         if self.name == "psum_invariant":  # A replay does not track what varies across devices.
             primitive, params = parallel.psum_p, {"axis_index_groups": None, **params}
+        if not _is_jaxs(primitive):  # A library's rule may call the methods of JAX's arrays.
+            values = [jax.numpy.asarray(value) for value in values]
         bound = primitive.get_bind_params(params)
         functions, params = bound if isinstance(bound, tuple) else ((), bound)
         with self.equation.ctx.manager:
@@ -128,7 +130,7 @@ class Program:
 
 def flatten(jaxpr: Any, site: Site, answers: Answers) -> Program:
     builder = ProgramBuilder(answers)
-    inputs = [builder.new_slot(variable.aval) for variable in _opened(jaxpr)[0].invars]
+    inputs = [builder.new_slot(variable.aval) for variable in _inputs_of(jaxpr)]
     return builder.finish(inputs, builder.inline(jaxpr, inputs, site))
 
 
@@ -155,8 +157,8 @@ class ProgramBuilder:
 
     def inline(self, closed: Any, inputs: Sequence[int], around: Site) -> list[int]:
         jaxpr, constants = _opened(closed)
-        slots = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable, value in zip(jaxpr.constvars, constants, strict=True):
+        slots = dict(zip(_inputs_of(closed), inputs, strict=True))
+        for variable, value in zip(jaxpr.constvars, constants, strict=False):
             slots[variable] = self.constant(value, variable.aval, around)
 
         def slot_of(atom: Any) -> int:
@@ -204,6 +206,11 @@ class ProgramBuilder:
         )
 
 
+def _is_jaxs(primitive: Any) -> bool:
+    rule = getattr(primitive.impl, "func", primitive.impl)
+    return str(getattr(rule, "__module__", "")).startswith("jax.")
+
+
 def as_type(value: Any, aval: Any) -> Any:
     """A Python number or a NumPy array, in the dtype that JAX gave it."""
     if isinstance(value, jax.Array) or not isinstance(getattr(aval, "dtype", None), np.dtype):
@@ -237,6 +244,12 @@ def jaxprs_within(closed: Any) -> Iterator[Any]:
 
 def is_jaxpr(value: object) -> bool:
     return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
+def _inputs_of(closed: Any) -> list[Any]:
+    """An open jaxpr has no values for its constants."""
+    jaxpr, constants = _opened(closed)
+    return [*jaxpr.constvars[len(constants) :], *jaxpr.invars]
 
 
 def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

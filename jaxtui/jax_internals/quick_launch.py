@@ -21,7 +21,7 @@ import jax
 from jax._src import core, dispatch
 from jax._src.interpreters import pxla
 
-from jaxtui.jax_internals import signals
+from jaxtui.jax_internals import no_tracing, signals
 from jaxtui.jax_internals.launches import Launches, launches_of
 
 Outcome = tuple[Any, ...]
@@ -43,6 +43,7 @@ def install(probe: Any) -> None:
 def _launch(slowly: Callable[..., Outcome], probe: Any, /, *arguments: Any, **params: Any) -> Any:
     jaxpr: Any = params.get("jaxpr")
     settings = jax.config
+    no_tracing.check_launch(jaxpr, lambda: not _has_only(probe, jaxpr.jaxpr))
     if not getattr(jaxpr, "effects", None) or (
         settings.jax_debug_nans or settings.jax_debug_infs or settings.jax_disable_jit
     ):

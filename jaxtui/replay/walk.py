@@ -85,11 +85,9 @@ class Walk:
             original = replayable(launch)
             marked = marked_program(launch, original.program, library_at)
             call = replace(original, program=marked, results=self._results)
-            held = (one for one, _ in self._postponed.hits if one.device == device)
-            self._testimony = Testimony()
-            if firings := [*filter(None, [firing]), *held]:
-                counts = self._postponed.counts[device]
-                self._testimony = testimony(original.program, call, firings, counts)
+            held = [one for one, _ in self._postponed.hits if one.device == device]
+            counts = self._postponed.counts[device]
+            self._testimony = testimony(original.program, call, firing, held, counts)
             address = self._testimony.addresses.get(firing, ()) if firing else ()
             return record(call, Focus(address=address, device=device, testimony=self._testimony))
 

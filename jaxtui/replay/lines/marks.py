@@ -27,6 +27,7 @@ class Variable:
 class Mark:
     returns = 0
     ordered = False
+    is_programs = False
 
     def __repr__(self) -> str:
         """The user has not asked for it, and need not hear if it is left out."""

@@ -15,12 +15,14 @@ import numpy as np
 
 from jaxtui.capture.postponed import Firing
 from jaxtui.jax_internals import arrays
-from jaxtui.jax_internals.programs import Address, Op, Program
+from jaxtui.jax_internals.programs import Address, Op, Program, Unreplayable
 from jaxtui.replay import progress
 from jaxtui.replay.running.call import Replayable
 from jaxtui.replay.running.evaluate import is_loop
 from jaxtui.replay.running.staging import Route, stage_program
 from jaxtui.replay.running.stand_ins import is_breakpoint, send
+
+_OUT_OF_REACH = "the stop is in a solver or in a loop's test, where a replay has no lines"
 
 
 @dataclass
@@ -58,22 +60,29 @@ def breakpoint_keys(program: Program) -> dict[Any, object]:
 
 
 def testimony(
-    original: Program, call: Replayable, firings: Sequence[Firing], counts: Mapping[Any, int]
+    original: Program,
+    call: Replayable,
+    focus: Firing | None,
+    later: Sequence[Firing],
+    counts: Mapping[Any, int],
 ) -> Testimony:
-    """The firings are of one device, and the first is where the user is.
+    """The firings are of one device. `focus` is where the user is, if that is at a stop.
 
     `counts` tells how often each of the original's breakpoints fired there in all.
     """
-    marked = call.program
+    marked, firings = call.program, [*filter(None, [focus]), *later]
     keys, twins = breakpoint_keys(original), breakpoint_keys(marked)
     places: defaultdict[object, list[Address]] = defaultdict(list)
     for address, op in _breakpoints(marked):
         places[twins[op.params["probe"]]].append(address)
+    if focus and not places[keys.get(focus.probe)]:
+        raise Unreplayable(_OUT_OF_REACH)
     # A breakpoint that is in no loop, and fired wherever it stands, needs no search.
     is_plain = all(
         len(found := places[keys.get(firing.probe)]) == counts[firing.probe]
         and not any(is_loop(op) for address in found for _, op in _along(marked, address))
         for firing in firings
+        if places[keys.get(firing.probe)]
     )
     witness = None if is_plain else _Witness(marked, call.arguments, twins, firings[0].device)
     places = witness.firings() if witness else places
@@ -81,9 +90,9 @@ def testimony(
     for firing in firings:
         if firing.number < len(found := places[keys.get(firing.probe)]):
             known.addresses[firing] = found[firing.number]
-    if witness and (focus := known.addresses.get(firings[0])):
-        *loops, (_, seen) = witness.operands_at(focus)
-        if all(map(_is_same, firings[0].arrays, seen[1:])):
+    if witness and focus and focus in known.addresses:
+        *loops, (_, seen) = witness.operands_at(known.addresses[focus])
+        if all(map(_is_same, focus.arrays, seen[1:])):
             for address, operands in loops:
                 known.note(marked, address, dict(enumerate(operands)))
     for firing, address in known.addresses.items():

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from jaxtui.jax_internals import interception
+from jaxtui.jax_internals.probe import muted
 from jaxtui.jax_internals.programs import Unreplayable
 from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.values.text import error_line
@@ -12,7 +13,7 @@ from jaxtui.values.text import error_line
 @contextlib.contextmanager
 def replaying() -> Iterator[None]:
     """A replay is free of the checks that the program has asked for, and of ours."""
-    with own_arithmetic(), interception.unwatched():
+    with own_arithmetic(), muted(), interception.unwatched():
         yield
 
 

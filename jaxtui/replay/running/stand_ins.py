@@ -33,6 +33,7 @@ class _Sender:
     receive: Callable[..., object]
     returns: int = 0
     ordered: bool = False
+    is_programs: bool = False
 
     def __repr__(self) -> str:
         return "a replay's breakpoint"
