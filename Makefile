@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 # For example: make test VENV=.venv-old PINS="jax==0.7.0 jaxlib==0.7.0"
 PINS ?=
-EXTRAS ?= demo,test,lint
+EXTRAS ?= demo,test,libraries,lint
 TESTS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint check packaging bench screenshot
+.PHONY: install demo test test-long lint check packaging bench screenshot
 
 demo: $(INSTALLED)
 	$(BIN)/python demos/train_nnx.py
@@ -17,7 +17,11 @@ install: $(INSTALLED)
 test: $(INSTALLED)
 	@# Many tests start a process, and PYTHONDONTWRITEBYTECODE would have each compile the package.
 	$(BIN)/python -m compileall -q jaxtui
-	$(BIN)/python -m pytest -n 2 $(TESTS)
+	$(BIN)/python -m pytest -n 2 -m "not long" $(TESTS)
+
+test-long: $(INSTALLED)
+	$(BIN)/python -m compileall -q jaxtui
+	$(BIN)/python -m pytest -n 2 -m long $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

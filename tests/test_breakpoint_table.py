@@ -123,7 +123,7 @@ def test_in_a_function_that_was_compiled_ahead_n_says_what_would_help(programs, 
     assert ("--step" in said) == (not flags)
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, lambda f: jax.disable_jit()(f)])
 def test_a_breakpoint_that_is_itself_a_branch_stops_at_each_place_with_its_values(outer):
     def first(x):
         lax.cond(x > 0, jaxtui.breakpoint, lambda: None)

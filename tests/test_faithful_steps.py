@@ -142,6 +142,19 @@ def test_a_stop_in_a_branch_is_reached_whichever_the_replay_would_take():
     assert "<lambda>" in [one.place.function for one in steps]
 
 
+def test_a_stop_inside_a_solver_is_not_taken_for_the_same_breakpoints_outside():
+    @jax.jit
+    def operator(x):
+        jaxtui.breakpoint(num_frames=1)
+        return 2 * x
+
+    def solve(b):
+        return operator(jax.scipy.sparse.linalg.cg(operator, b)[0] + 1)
+
+    after = stepping(["n"], jax.jit(solve), jnp.ones(2)).stops[1]
+    assert not after.timeline and "does not come to this stop" in after.notices[0]
+
+
 def test_on_a_device_of_several():
     def each(x):
         def tick(x, t):

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 from jaxtui.capture.budget import copy_limit
+from jaxtui.capture.frames import visible_frames
 from jaxtui.capture.lines import is_planted_in
 from jaxtui.capture.lines.rewrite import Place
 from jaxtui.capture.on_device import Test, check_condition, compile_test
@@ -27,8 +28,10 @@ def break_in_caller(
 ) -> Any:
     """For the two public functions. `own` is the frame of this call of one."""
     caller = own.f_back or own
-    if not (is_jax_frame(caller) and is_staging()):
+    if not is_jax_frame(caller):
         return break_at(caller, keywords, strict)
+    if not is_staging():
+        return break_at(next(iter(visible_frames(caller, True)), caller), keywords, strict)
     # As in `lax.cond(flag, jax.debug.breakpoint, ...)`, where the function stands for a lambda.
     trace_anew(function)
     return break_at(own, keywords, strict, is_branch=True)

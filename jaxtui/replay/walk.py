@@ -94,7 +94,7 @@ class Walk:
     def _position(self, recording: Recording, firing: Firing | None) -> int:
         fired_at = self._fired_at(recording, firing) if firing else (0, True)
         if not (fired_at and fired_at[1] and recording.entries):
-            raise Unreplayable("in its replay, which rounds differently, the breakpoint is not hit")
+            raise Unreplayable("its replay does not come to this stop with these values")
         return fired_at[0]
 
     def _fired_at(self, recording: Recording, firing: Firing) -> tuple[int, bool] | None:

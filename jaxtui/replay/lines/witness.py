@@ -88,11 +88,13 @@ def testimony(
     places = witness.firings() if witness else places
     known = Testimony()
     for firing in firings:
-        if firing.number < len(found := places[keys.get(firing.probe)]):
+        # With another count, a firing's number does not tell which of them it is.
+        if len(found := places[keys.get(firing.probe)]) == counts[firing.probe]:
             known.addresses[firing] = found[firing.number]
-    if witness and focus and focus in known.addresses:
-        *loops, (_, seen) = witness.operands_at(known.addresses[focus])
+    if witness and focus and focus.number < len(found := places[keys.get(focus.probe)]):
+        *loops, (_, seen) = witness.operands_at(found[focus.number])
         if all(map(_is_same, focus.arrays, seen[1:])):
+            known.addresses[focus] = found[focus.number]
             for address, operands in loops:
                 known.note(marked, address, dict(enumerate(operands)))
     for firing, address in known.addresses.items():
