@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-# For example: make test VENV=.venv-old PINS="jax==0.7.0 jaxlib==0.7.0"
+# For example: make test VENV=.venv-old EXTRAS=demo,test PINS="jax==0.7.0 jaxlib==0.7.0"
 PINS ?=
 EXTRAS ?= demo,test,libraries,lint
 TESTS ?=

@@ -21,17 +21,23 @@ FACING_JAX = (
     "run", "stepping", "token", "watch", "breakpoint_table", "device_statistics", "differential",
     "faithful_steps", "other_threads", "signals", "transparency",
 )  # fmt: skip
+# `make test-long` runs these.
+LONG = ("differential", "training_runs")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "facing_jax: depends on the version of JAX")
+    config.addinivalue_line("markers", "long: needs heavy libraries, or runs many programs")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.stem.removeprefix("test_") in FACING_JAX:
+        name = item.path.stem.removeprefix("test_")
+        if name in FACING_JAX:
             item.add_marker("facing_jax")
+        if name in LONG:
+            item.add_marker("long")
 
 
 @pytest.fixture(autouse=True)

@@ -55,13 +55,15 @@ def test_what_a_handler_raises_at_a_stop_reaches_the_program(programs, stop, wra
         stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
     ) as process:  # fmt: skip
         try:
-            while not process.stdout.readline().startswith("->"):
-                assert process.poll() is None
+            shown = ""
+            while not shown.endswith("(jaxtui) "):
+                shown += process.stdout.read(1)
+                assert process.poll() is None, shown
             process.send_signal(signal.SIGTERM)
             assert process.wait(TIMEOUT) == status
         finally:
             process.kill()
-        assert process.stdout.read().removeprefix("(jaxtui) ") == "finally\nat exit\n"
+        assert process.stdout.read() == "finally\nat exit\n"
 
 
 def test_the_app_gives_the_terminal_back_first(programs):

@@ -60,6 +60,7 @@ class Freezer(ArrayMapper):
             return copy.copy(value)
         # By convention, what cannot be hashed can change. A dataclass here has no fields.
         is_inert = kind is slice or callable(value) or dataclasses.is_dataclass(kind)
+        is_inert = is_inert or kind.__module__.partition(".")[0] == "jax"  # Values, by design.
         if (kind.__hash__ is None and not is_inert) or issubclass(kind, _STATEFUL):
             self._found.append(f"a {kind.__name__}")
         return value

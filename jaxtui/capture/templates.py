@@ -33,9 +33,7 @@ class Slot(Missing):
         )
 
     def holding(self, contents: Array, sharding: str, lane_axes: tuple[bool, ...]) -> HostCopy:
-        copy = HostCopy.of(contents, self.weak, sharding, lane_axes)
-        copy.is_gradient = self.is_gradient
-        return copy
+        return HostCopy.of(contents, self.weak, sharding, lane_axes, self.is_gradient)
 
 
 Fill = Callable[[Slot], Any]

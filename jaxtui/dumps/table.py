@@ -123,7 +123,9 @@ class Table:
         if form != "jax":
             return array[()] if form == "scalar" else array
         weak, sharding = checked(bool, entry.get("weak", False)), entry.get("sharding", "")
-        return HostCopy.of(array, weak, read_as(str, sharding), axes if lane is None else ())
+        is_gradient = checked(bool, entry.get("gradient", False))
+        lane_axes = axes if lane is None else ()
+        return HostCopy.of(array, weak, read_as(str, sharding), lane_axes, is_gradient)
 
     def _missing(self, entry: dict[str, Any], lane: Lane) -> Missing:
         axes = read_as(tuple[bool, ...], entry.get("lanes", []))

@@ -14,6 +14,7 @@ from jaxtui.engine.variables.mapper import ArrayMapper
 from jaxtui.engine.variables.structure import Parts, parts_of
 from jaxtui.engine.workbench import workbench
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.provenance import is_gradient
 from jaxtui.values.arrays import HostCopy, Missing, Sampled
 from jaxtui.values.numerics import stats
 from jaxtui.values.objects import is_definition
@@ -151,7 +152,8 @@ class _Copier:
             return contents
         copy: Any = contents.copy() if is_programs or _owner(contents).nbytes > size else contents
         if not is_programs:
-            copy = HostCopy.of(copy, getattr(array, "weak_type", False), arrays.sharding_of(array))
+            weak, sharding = getattr(array, "weak_type", False), arrays.sharding_of(array)
+            copy = HostCopy.of(copy, weak, sharding, is_gradient=is_gradient(array))
         if size > _SUMMARY_BYTES:
             self.sizes[_address(copy)] = size
         else:

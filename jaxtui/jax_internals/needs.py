@@ -33,7 +33,7 @@ NAMES = {
         "debugger.core": "DebuggerFrame.from_frameinfo debug_lock",
         "dispatch": "runtime_tokens",
         "distributed": "global_state",
-        "interpreters.partial_eval": "DynamicJaxprTrace JaxprTracer",
+        "interpreters.partial_eval": "DynamicJaxprTrace DynamicJaxprTracer JaxprTracer",
         "lib": "xla_client.ArrayImpl xla_client.make_cpu_client",
         "source_info_util": "Scope SourceInfo current_name_stack",
         "traceback_util": "include_filename",

@@ -27,9 +27,14 @@ class HostCopy(np.ndarray[Any, Any]):
 
     @staticmethod
     def of(
-        array: Array, weak_type: bool, sharded_as: str, lane_axes: tuple[bool, ...] = ()
+        array: Array,
+        weak_type: bool,
+        sharded_as: str,
+        lane_axes: tuple[bool, ...] = (),
+        is_gradient: bool = False,
     ) -> "HostCopy":
         copy = array.view(HostCopy)
+        copy.is_gradient = is_gradient
         copy.weak_type, copy.sharded_as, copy.lane_axes = weak_type, sharded_as, lane_axes
         return copy
 

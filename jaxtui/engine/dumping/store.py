@@ -10,6 +10,7 @@ import numpy as np
 from jaxtui.dumps.container import MAX_ARRAYS, MAX_NAME_LENGTH, MEMBER_OVERHEAD
 from jaxtui.dumps.fields import dtype_to_json, to_json
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.provenance import is_gradient
 from jaxtui.values.arrays import DAMAGED, Array, HostCopy, Missing, Sampled, is_damaged
 
 SIZE_VARIABLE = "JAXTUI_MAX_DUMP_SIZE"
@@ -94,7 +95,8 @@ def _form(array: Any, is_numpy: bool) -> dict[str, Any]:
     if arrays.is_key(array):
         return {"form": "key", "implementation": str(jax.random.key_impl(array))}
     weak = bool(getattr(array, "weak_type", False))
-    return {"form": "jax", "weak": weak, "sharding": arrays.sharding_of(array)}
+    form = {"form": "jax", "weak": weak, "sharding": arrays.sharding_of(array)}
+    return form | {"gradient": True} if is_gradient(array) else form
 
 
 def _missing(array: Any, reason: str) -> dict[str, Any]:
