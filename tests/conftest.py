@@ -40,6 +40,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker("long")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _compilation_cache(tmp_path_factory):
+    """The programs compile the same small operations. JAX's writes are not atomic: one a worker."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_settings_of_the_developer(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("JAXTUI_")]:

@@ -239,7 +239,7 @@ def log_of_zero(x):
 def half_precision(x):
     large = x.astype(jnp.float16) * 100
     squares = large * large  # born
-    return (squares - squares.mean()).sum()
+    return (squares / squares.max()).sum()  # A sum with it may be fused, and never overflow.
 
 
 def out_of_bounds(x):

@@ -70,6 +70,10 @@ def silenced(jaxpr: Any) -> Any:
     return _Stripper([], drops_prints=True).strip(jaxpr)
 
 
+def is_jaxpr(value: object) -> bool:
+    return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
 def _tell(probe: Any, place: str) -> None:
     if repr(probe):
         warn_once(f"{probe!r} cannot work in {place}, and is left out there. The program goes on.")
@@ -87,7 +91,7 @@ class _Stripper:
             if all(new is old for new, old in zip(parts, value, strict=True)):
                 return value
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-        if not isinstance(value, core.Jaxpr | core.ClosedJaxpr) or not _EFFECTS & value.effects:
+        if not is_jaxpr(value) or not _EFFECTS & value.effects:
             return value
         if id(value) not in self._done:
             opened = getattr(value, "jaxpr", value)

@@ -16,6 +16,7 @@ from jax._src.lax import parallel
 from jaxtui.jax_internals.io_answers import Answers
 from jaxtui.jax_internals.optional import ASIDE, GRADIENT_MARK, GRADIENT_TAP, silenced
 from jaxtui.jax_internals.optional import PROBE as PROBE
+from jaxtui.jax_internals.optional import is_jaxpr as is_jaxpr
 from jaxtui.jax_internals.sites import Site, is_jax_file
 
 _CALLS = {
@@ -240,10 +241,6 @@ def jaxprs_within(closed: Any) -> Iterator[Any]:
             seen.add(id(jaxpr))
             yield jaxpr
             pending += [inner for e in jaxpr.eqns for inner in core.jaxprs_in_params(e.params)]
-
-
-def is_jaxpr(value: object) -> bool:
-    return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
 
 
 def _inputs_of(closed: Any) -> list[Any]:
