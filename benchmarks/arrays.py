@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 
 from benchmarks.table import row, seconds
-from jaxtui.values.numerics.stats import summarize
+from jaxtui.inspection.numerics.stats import summarize
 
 
 def measure():

@@ -10,9 +10,9 @@ import pexpect
 
 import jaxtui
 from benchmarks.table import row
-from jaxtui.engine.dumping import write_dump
-from jaxtui.values.source import Source
-from jaxtui.values.stop import Frame, Stop
+from jaxtui.dumps.writing.dump import write_dump
+from jaxtui.stops.source import Source
+from jaxtui.stops.stop import Frame, Stop
 
 PIECES, PIECE_BYTES = 20, 1 << 28
 LARGE = f"{PIECES * PIECE_BYTES >> 30} GiB"

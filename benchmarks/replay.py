@@ -16,8 +16,8 @@ import jaxtui
 from benchmarks.table import row, seconds
 from jaxtui import testing
 from jaxtui.engine.console import Console
-from jaxtui.engine.pause import Resume
-from jaxtui.session import Session, session_replaced
+from jaxtui.engine.resume import Continue
+from jaxtui.session.session import Session, session_replaced
 
 RUNS = 3
 EAGER = "`debug_nans` with `disable_jit`"
@@ -136,12 +136,12 @@ def loop_eagerly():
 def recording():
     arguments, times = _training(), {}
 
-    def show(pause):
+    def show(debugger):
         times["recording"] = time.perf_counter() - began
-        console = Console(pause)
-        steps = [seconds(lambda: console.run("s") or pause.tree(0)) for _ in range(60)]
+        console = Console(debugger)
+        steps = [seconds(lambda: console.run("s") or debugger.view.tree(0)) for _ in range(60)]
         times["step"] = float(np.median(steps))
-        return Resume.CONTINUE
+        return Continue()
 
     began = time.perf_counter()
     with session_replaced(Session(show)):

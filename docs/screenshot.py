@@ -6,14 +6,15 @@ It needs the DejaVu Sans Mono font (Debian: fonts-dejavu-core).
 import asyncio
 import runpy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 from rich.cells import cell_len
 
 from jaxtui import testing
-from jaxtui.replay.guard import Policy, guarding
-from jaxtui.replay.nans.hunter import Hunter
+from jaxtui.analyses.nans.checker import NanChecker
+from jaxtui.analyses.nans.guard import guarding, start
 
 DOCS = Path(__file__).resolve().parent
 CELL_WIDTH, CELL_HEIGHT, FONT_SIZE, MARGIN = 15, 29, 25, 14
@@ -56,7 +57,8 @@ def first_stop(demo, nans=False):
     path = str(DOCS.parent / "demos" / demo)
 
     def run():
-        with guarding(Policy(Hunter(infs=False) if nans else None)):
+        start()
+        with guarding(NanChecker(infs=False)) if nans else nullcontext():
             runpy.run_path(path, run_name="__main__")
 
     # On a thread of its own, so that this script is not on its stack.

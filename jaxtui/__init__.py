@@ -10,8 +10,8 @@ from os import PathLike as _PathLike
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
-    from jaxtui.values.origin import NanOrigin
-    from jaxtui.values.stop import Stop
+    from jaxtui.stops.origin import NanOrigin
+    from jaxtui.stops.stop import Stop
 
 __all__ = [
     "NanOrigin", "breakpoint", "find_nan", "install", "layers", "load", "post_mortem", "record",
@@ -72,7 +72,7 @@ def layers() -> _Block[None]:
     """
     if not _works("PROBES"):
         return _no_block()
-    from jaxtui.capture.layers import recording
+    from jaxtui.capture.layers.hooks import recording
 
     return recording()
 
@@ -86,7 +86,7 @@ def find_nan(fn: _Callable[..., Any], /, *args: Any, **kwargs: Any) -> "NanOrigi
 
     if problem := problem_with(Part.REPLAYS):  # None would say that there is no NaN.
         raise RuntimeError(problem)
-    from jaxtui.replay import functions
+    from jaxtui.analyses.nans import functions
 
     return functions.find_nan(fn, args, kwargs)
 
@@ -95,7 +95,7 @@ def stop_on_nan(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
     """Guard a function, jitted or not: when it returns a NaN, stop on the line that made it."""
     if not _works("REPLAYS"):
         return fn
-    from jaxtui.replay import functions
+    from jaxtui.analyses.nans import functions
 
     return functions.stop_on_nan(fn)
 
@@ -104,9 +104,9 @@ def record(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
     """Return a function that runs `fn` once, and opens its recording at the first line."""
     if not _works("REPLAYS"):
         return fn
-    from jaxtui.replay import functions
+    from jaxtui.replay.record import record
 
-    return functions.record(fn)
+    return record(fn)
 
 
 def post_mortem(error: BaseException | None = None) -> None:
@@ -131,7 +131,7 @@ def load(path: str | _PathLike[str]) -> "Stop":
     Nothing in the file is run. Arrays are read-only, and come from the disk when they are used.
     A file that is damaged, or no dump, raises ValueError.
     """
-    from jaxtui.dumps.reading import Dump
+    from jaxtui.dumps.reading.dump import Dump
 
     return Dump(path).stop(checks_at_once=True)
 
@@ -145,6 +145,6 @@ def _works(part: str) -> bool:
 def __getattr__(name: str) -> Any:
     if name != "NanOrigin":
         raise AttributeError(f"module 'jaxtui' has no attribute {name!r}")
-    from jaxtui.values.origin import NanOrigin
+    from jaxtui.stops.origin import NanOrigin
 
     return NanOrigin

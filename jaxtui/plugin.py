@@ -10,7 +10,7 @@ def initialize() -> None:
         register_backend("tui", _backend)
         for prepare in before_backends:
             prepare()
-    except Exception:
+    except Exception:  # noqa: BLE001
         # A program that never asked for a debugger must not hear of it. JAX falls back to jdb.
         return
 

@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 import jax
 
-from jaxtui.capture.lines import PLANTER
-from jaxtui.engine.memory import Memory
-from jaxtui.engine.pause import Pause, Resume
-from jaxtui.engine.serving.server import Server
-from jaxtui.engine.threads import spawn
-from jaxtui.link.channel import Channel, LinkClosed
-from jaxtui.session import Session, session_replaced
-from jaxtui.values.stop import Stop
+from jaxtui.base.threads import spawn
+from jaxtui.capture.on_demand import break_in
+from jaxtui.engine.breakpoints import BREAKPOINTS
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.memory.memory import Memory
+from jaxtui.engine.resume import Continue, Quit, Resume
+from jaxtui.frontends.tui.link.channel import Channel, LinkClosed
+from jaxtui.frontends.tui.serving.server import Server
+from jaxtui.session.planting import planter
+from jaxtui.session.session import Session, session_replaced
+from jaxtui.stops.stop import Stop
 
 if TYPE_CHECKING:
     from textual.pilot import Pilot
@@ -31,9 +35,9 @@ def collect_stops() -> Iterator[list[Stop]]:
     """
     stops: list[Stop] = []
 
-    def collect(pause: Pause) -> Resume:
-        stops.append(pause.stop)
-        return Resume.CONTINUE
+    def collect(debugger: Debugger) -> Resume:
+        stops.append(debugger.stop)
+        return Continue()
 
     with session_replaced(Session(collect, keeps=False)):
         try:
@@ -48,8 +52,8 @@ async def pilot(*stops: Stop, size: tuple[int, int] = (120, 40)) -> AsyncIterato
 
     `c` goes on to the next of the stops. The app ends after the last one, or on `q`.
     """
-    from jaxtui.ui.app import DebuggerApp
-    from jaxtui.ui.preferences import Preferences
+    from jaxtui.frontends.tui.app.app import DebuggerApp
+    from jaxtui.frontends.tui.app.preferences import Preferences
 
     if not stops:
         raise TypeError("pilot() needs a stop: take one from collect_stops()")
@@ -66,7 +70,7 @@ async def pilot(*stops: Stop, size: tuple[int, int] = (120, 40)) -> AsyncIterato
 
 async def settle(pilot: "Pilot[None]", timeout: float = 60) -> None:
     """Wait until the app has every answer that it asked for, and has drawn them."""
-    from jaxtui.ui.app import DebuggerApp
+    from jaxtui.frontends.tui.app.app import DebuggerApp
 
     app = pilot.app
     assert isinstance(app, DebuggerApp)
@@ -87,10 +91,11 @@ def screen_text(pilot: "Pilot[None]") -> str:
 
 
 def _serve(stops: tuple[Stop, ...], channel: Channel) -> None:
-    server, memory = Server(channel), Memory()
-    with contextlib.closing(channel), contextlib.suppress(LinkClosed):
+    server, memory = Server(channel), Memory(BREAKPOINTS)
+    plant = functools.partial(planter.add_while_running, break_in)
+    with BREAKPOINTS.counted_apart(), contextlib.closing(channel), contextlib.suppress(LinkClosed):
         for stop in stops:
-            resume = server.serve(Pause(stop, memory.breakpoints.of(stop), memory, PLANTER))
-            if resume is Resume.QUIT or memory.breakpoints.detached:
+            resume = server.serve(Debugger(stop, memory.breakpoints.of(stop), memory, plant=plant))
+            if resume == Quit() or memory.breakpoints.detached:
                 return
             memory.past.keep(stop)

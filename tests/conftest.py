@@ -5,7 +5,9 @@ import jax
 import pytest
 from hypothesis import settings
 
-from tests.programs import Programs
+from jaxtui.base import faults
+from jaxtui.base.log import warn_once
+from tests.support.programs import Programs
 
 jax.config.update("jax_num_cpu_devices", 2)
 # In a background job SIGINT is ignored, and the programs that we start would inherit that.
@@ -60,15 +62,29 @@ def _no_settings_of_the_developer(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     for name in ("NO_COLOR", "COLORFGBG", "PYTHONUNBUFFERED"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("JAXTUI_DEBUG", "raise")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("JAXTUI_DIR", str(tmp_path / "jaxtui-dumps"))
     monkeypatch.setenv("JAXTUI_SOCKET_DIR", str(tmp_path / "sockets"))
 
 
+@pytest.fixture(autouse=True)
+def _no_fault_is_swallowed():
+    yield
+    swallowed, faults.raised[:] = list(faults.raised), []
+    assert not swallowed
+
+
+@pytest.fixture
+def faults_as_for_users(monkeypatch):
+    monkeypatch.delenv("JAXTUI_DEBUG")
+    warn_once.cache_clear()
+
+
 @pytest.fixture
 def as_plain_program(monkeypatch):
     """Under pytest, jaxtui would write past `capsys`."""
-    monkeypatch.setattr("jaxtui.session.front_ends.find_host", lambda known: None)
+    monkeypatch.setattr("jaxtui.session.choosing.find_host", lambda known: None)
 
 
 @pytest.fixture

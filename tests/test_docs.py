@@ -9,9 +9,9 @@ import pytest
 import jaxtui
 from jaxtui import testing
 from jaxtui.engine.commands import BY_NAME
-from jaxtui.ui.keys import KEYS
-from tests.dumps import FIXTURE
-from tests.manual import ROOT, blocks, pages
+from jaxtui.frontends.tui.app.keys import KEYS
+from tests.support.dumps import FIXTURE
+from tests.support.manual import ROOT, blocks, pages
 
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=name) for name, code in blocks("python")])

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from jaxtui.jax_internals import collectives
-from tests.dumps import FIXTURE
-from tests.manual import ROOT, blocks, pages
-from tests.programs import TWO_DEVICES
+from tests.support.dumps import FIXTURE
+from tests.support.manual import ROOT, blocks, pages
+from tests.support.programs import TWO_DEVICES
 
 MODEL = """\
 import jax.numpy as jnp

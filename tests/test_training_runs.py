@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.programs import RUN
+from tests.support.programs import RUN
 
 TRANSFORMER = """
 import optax

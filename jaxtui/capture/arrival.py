@@ -6,18 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtui.capture.budget import VARIABLE, Reduced
-from jaxtui.capture.templates import Slot, as_typed
-from jaxtui.engine.workbench import on_workbench, workbench
-from jaxtui.jax_internals.lanes import Batch
-from jaxtui.values.arrays import Array, HostCopy, Missing, Sampled, lane_index
-from jaxtui.values.summary import unravel
+from jaxtui.capture.budget import VARIABLE, ReducedArray
+from jaxtui.capture.stack.templates import Slot, as_typed
+from jaxtui.inspection.workbench import on_workbench, workbench
+from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.stops.arrays import Array, HostCopy, Missing, Sampled, lane_index
+from jaxtui.stops.summary import unravel
 
 
 @dataclass
-class Arrival:
+class ArrivedArrays:
+    """What a stop probe has sent to the host. It fills a template's slots, for one lane or for all."""
+
     batch: Batch
-    arrays: list[Array | Reduced | None]
+    arrays: list[Array | ReducedArray | None]
     """None stands for an array that turned out to have no value."""
     shardings: dict[int, str] = field(default_factory=dict)
 
@@ -37,7 +39,7 @@ class Arrival:
                 slot.shape, slot.dtype, "not captured: reverse mode computes no tangents"
             )
         index = self.index(slot.position, lane)
-        if isinstance(array, Reduced):
+        if isinstance(array, ReducedArray):
             return self._sampled(slot, array, index, lane)
         axes = self.batch.mapped[1 + slot.position] if lane is None else ()
         copy = slot.holding(array[index], self.shardings.get(slot.position, ""), axes)
@@ -47,7 +49,7 @@ class Arrival:
         return on_workbench(lambda: as_typed(slot, jax.device_put(bits, workbench().device)))
 
     def _sampled(
-        self, slot: Slot, array: Reduced, index: tuple[Any, ...], lane: int | None
+        self, slot: Slot, array: ReducedArray, index: tuple[Any, ...], lane: int | None
     ) -> Sampled:
         lane_rank = sum(self.batch.mapped[1 + slot.position])
         corner = array.corner[index]

@@ -5,22 +5,23 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.live_frames import locals_of
 from jaxtui.capture.budget import copy_limit
-from jaxtui.capture.frames import visible_frames
-from jaxtui.capture.lines import is_planted_in
-from jaxtui.capture.lines.rewrite import Place
-from jaxtui.capture.on_device import Test, check_condition, compile_test
+from jaxtui.capture.keywords import read_keywords
+from jaxtui.capture.on_device import DeviceTest, check_condition, compile_test
+from jaxtui.capture.stack.templates import Slots, Template, as_typed, filler
+from jaxtui.capture.stack.traced_stack import TracedStack
 from jaxtui.capture.stop_probe import StopProbe
-from jaxtui.capture.templates import Slots, Template, as_typed, filler
 from jaxtui.capture.token import Token
-from jaxtui.capture.traced_stack import TracedStack
-from jaxtui.engine.triggers import STEP, read_keywords, take_jdb_keywords
+from jaxtui.engine.triggers import STEP, Condition, Trigger
 from jaxtui.jax_internals.cache_keys import trace_anew
-from jaxtui.jax_internals.probe import bind_probe
-from jaxtui.jax_internals.tracing import is_jax_frame, is_staging, is_thrown_away
-from jaxtui.session import faults_reported, is_ignored
-from jaxtui.values.running import locals_of
-from jaxtui.values.stop import Stop
+from jaxtui.jax_internals.probes.probe import bind_probe
+from jaxtui.jax_internals.stack.callback import visible_frames
+from jaxtui.jax_internals.stack.tracing import is_jax_frame, is_staging, is_thrown_away
+from jaxtui.session.planting.planter import is_planted_in
+from jaxtui.session.session import is_ignored
+from jaxtui.stops.stop import Stop, StopKind
 
 
 def break_in_caller(
@@ -37,21 +38,26 @@ def break_in_caller(
     return break_at(own, keywords, strict, is_branch=True)
 
 
+def break_with(frame: FrameType, trigger: Trigger, shown: dict[str, Any] | None) -> None:
+    """For a step, and for a breakpoint that needs no edit."""
+    base = Stop((), reason="return" if shown else "", kind=StopKind.STEP)
+    break_at(frame, {}, False, shown, base if trigger is STEP else None, trigger)
+
+
 def break_at(
     frame: FrameType,
     keywords: dict[str, Any],
     strict: bool,
     shown: dict[str, Any] | None = None,
     base: Stop | None = None,
-    is_step: bool = False,
-    planted: Place | None = None,
+    given: Trigger | None = None,
     is_branch: bool = False,
 ) -> Any:
     """Put a breakpoint in this frame, and return its token.
 
     A bad keyword raises if `strict`. Else it is reported at a stop, as the drop-in call does.
-    `shown` holds values for the stop to list besides the frame's own. `planted` is the place of a
-    breakpoint that needs no edit. If it `is_branch`, the frame is ours, and is not shown.
+    `shown` holds values for the stop to list besides the frame's own. A `given` trigger takes
+    the place of the keywords. If it `is_branch`, the frame is ours, and is not shown.
     """
     keywords = dict(keywords)
     token, ordered = keywords.pop("token", None), bool(keywords.pop("ordered", False))
@@ -61,11 +67,8 @@ def break_at(
     )
     if num_frames is not None and not (isinstance(num_frames, int) and num_frames > 0):
         raise ValueError(f"num_frames= must be an integer from 1 up, not {num_frames!r}.")
-    jdb_keywords = take_jdb_keywords(keywords)
-    trigger, problems = read_keywords(keywords)
-    trigger = STEP if is_step else trigger
-    if planted and planted.is_return:
-        trigger = replace(trigger, kind="return", line=planted.lineno)
+    trigger = given or read_keywords(keywords)
+    problems = trigger.problems
     if strict and problems:
         raise ValueError(problems[0])
     when = trigger.when
@@ -74,16 +77,16 @@ def break_at(
     except (TypeError, ValueError) as error:
         if strict:
             raise
-        problems, when = [*problems, str(error)], False
+        problems, when = (*problems, str(error)), False
     limit = copy_limit()
     if is_ignored() or (when is False and not problems):
         return token
     # One place has one breakpoint, and one that `b` has set takes the place of the call.
-    is_plain = not (planted or is_step or trigger.name or jdb_keywords) and token is None
+    is_plain = not (given or trigger.name or trigger.jdb_keywords) and token is None
     if is_thrown_away() or (is_plain and is_planted_in(frame)):
         return token
 
-    with faults_reported(raising=ValueError if strict else ()):
+    with faults_reported("stop here", raising=ValueError if strict else ()):
         slots = Slots()
         returned = None if token is None else Token(token, locals_of(frame), slots)
         stack = TracedStack(frame, slots, filter_frames, num_frames, shown, is_branch)
@@ -93,31 +96,25 @@ def break_at(
         except ValueError:
             if strict:
                 raise
-            test = Test(True, on_host=when)  # It fails there too, and the stop says why.
+            test = DeviceTest(True, on_host=when)  # It fails there too, and the stop says why.
         if problems and test.condition is False:
-            test = Test(True, on_host=False)
+            test = DeviceTest(True, on_host=False)
         if test.condition is False:
             return token
-        probe = StopProbe(
-            stack,
-            replace(templates[0].frame, locals={}),
-            replace(trigger, when=test.on_host, on_device=test.describe()),
-            limit,
-            ordered,
-            returned,
-            {},
-            base,
-            problems,
-            jdb_keywords,
-        )
+        trigger = replace(
+            trigger, when=test.on_host, tested=test.tested, on_device=test.describe(),
+            problems=problems,
+        )  # fmt: skip
+        place = replace(templates[0].frame, locals={})
+        probe = StopProbe(stack, place, trigger, limit, break_with, ordered, returned, base=base)
         results = bind_probe(probe, test.condition, slots.arrays)
         if returned:
             return returned.hand_back(slots.arrays, results)
     return token
 
 
-def _test(when: Any, stack: TracedStack, templates: list[Template], slots: Slots) -> Test:
-    if not isinstance(when, str):
+def _test(when: Any, stack: TracedStack, templates: list[Template], slots: Slots) -> DeviceTest:
+    if not isinstance(when, Condition):
         return compile_test(when, None, stack.is_staged)
     opening = next((i for i, template in enumerate(templates) if template.frame.variables), 0)
     # The expression gets copies, so that calling a module in it cannot change the program.

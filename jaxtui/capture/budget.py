@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxtui.capture.device_stats import PARTS, describe, read_description
-from jaxtui.values.arrays import Array
-from jaxtui.values.settings import size_setting
-from jaxtui.values.summary import Summary
+from jaxtui.base.settings import size_setting
+from jaxtui.capture.statistics.device_stats import PARTS, describe, read_description
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.summary import Summary
 
 VARIABLE = "JAXTUI_MAX_COPY"
 _MAX_CORNER_BYTES = 1 << 20
@@ -21,14 +21,14 @@ def copy_limit() -> int:
 
 
 @dataclass(frozen=True)
-class Reduced:
+class ReducedArray:
     """An array that was too large to copy. Its lane axes come first, and are whole in `corner`."""
 
     corner: Array
     summary: Summary
 
 
-class Shipment:
+class CopyPlan:
     """Decides from shapes alone how each array travels."""
 
     def __init__(self, arrays: Sequence[Any], lane_ranks: Sequence[int], limit: int) -> None:
@@ -59,7 +59,7 @@ class Shipment:
                 packed += [array[tuple(map(slice, self._corners[position]))], *describe(array)]
         return packed
 
-    def unpack(self, packed: Sequence[Array]) -> Iterator[Array | Reduced]:
+    def unpack(self, packed: Sequence[Array]) -> Iterator[Array | ReducedArray]:
         parts = iter(packed)
         for position, (shape, dtype) in enumerate(self._types):
             first = next(parts)
@@ -67,7 +67,7 @@ class Shipment:
                 yield first
             else:
                 description = [next(parts) for _ in range(PARTS)]
-                yield Reduced(first, read_description(description, shape, dtype))
+                yield ReducedArray(first, read_description(description, shape, dtype))
 
 
 def _corner(shape: tuple[int, ...], lane_rank: int, elements: int) -> tuple[int, ...]:

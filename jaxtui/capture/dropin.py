@@ -4,23 +4,23 @@ from typing import Any
 
 import jax
 
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.subnormals import subnormals_kept
 from jaxtui.capture import notices
-from jaxtui.capture.frames import frames_of, wait_for_arrays
-from jaxtui.capture.lines import PLANTER
-from jaxtui.capture.postponed import no_steps
-from jaxtui.capture.stepping import LIVE
-from jaxtui.engine.scope import PROMPT_FILENAME
-from jaxtui.engine.triggers import read_keywords, take_jdb_keywords
-from jaxtui.jax_internals.callback import (
+from jaxtui.capture.keywords import read_keywords
+from jaxtui.capture.on_demand import break_in
+from jaxtui.capture.stack.frames import frames_of, wait_for_arrays
+from jaxtui.engine.expressions import PROMPT_FILENAME
+from jaxtui.jax_internals.hooks.muting import is_muted
+from jaxtui.jax_internals.stack.callback import (
     BreakpointCall,
     DebuggerFrame,
     debugger_lock_released,
     inspect_breakpoint_call,
-    is_muted,
 )
-from jaxtui.session import Hit, current_session, faults_reported, is_ignored
-from jaxtui.values.stop import Stop
-from jaxtui.values.subnormals import subnormals_kept
+from jaxtui.session.hit import CodeState, Hit
+from jaxtui.session.session import current_session, is_ignored
+from jaxtui.stops.stop import Stop
 
 
 def on_breakpoint(frames: list[DebuggerFrame], keywords: dict[str, Any]) -> None:
@@ -30,8 +30,8 @@ def on_breakpoint(frames: list[DebuggerFrame], keywords: dict[str, Any]) -> None
         return  # An expression at the prompt may call code that has a breakpoint.
     with debugger_lock_released(), subnormals_kept():
         hit = None
-        with faults_reported():
-            hit = _hit(inspect_breakpoint_call(frames), dict(keywords))
+        with faults_reported("stop here"):
+            hit = _hit(inspect_breakpoint_call(frames), keywords)
         if hit:
             current_session().handle(hit)
 
@@ -39,8 +39,6 @@ def on_breakpoint(frames: list[DebuggerFrame], keywords: dict[str, Any]) -> None
 def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
     if not call.frames:
         raise ValueError("there is no frame to stop in: num_frames= must be 1 or more")
-    jdb = take_jdb_keywords(keywords)
-    trigger, problems = read_keywords(keywords)
     if not call.origin.compiled:
         wait_for_arrays([(frame.filename, frame.locals) for frame in call.frames])
 
@@ -53,6 +51,12 @@ def _hit(call: BreakpointCall, keywords: dict[str, Any]) -> Hit:
 
     place = call.frames[0]
     return Hit(
-        place.filename, place.lineno, trigger, capture, call.origin, problems,
-        jdb, PLANTER, steps=no_steps(call.origin.caller) if call.origin.compiled else LIVE,
-    )  # fmt: skip
+        filename=place.filename,
+        lineno=place.lineno,
+        trigger=read_keywords(keywords),
+        capture=capture,
+        origin=call.origin,
+        state=CodeState.COMPILED if call.origin.compiled else CodeState.LIVE,
+        break_in=break_in,
+        caller=call.origin.caller,
+    )

@@ -4,9 +4,9 @@ import contextlib
 import os
 from typing import Any
 
+from jaxtui.base.settings import ui_mode
+from jaxtui.frontends.tui.link.app_process import discard_unused
 from jaxtui.jax_internals import run_jdb
-from jaxtui.link.app_process import discard_unused
-from jaxtui.values.settings import ui_mode
 
 _CONDITIONS = ("when", "ignore", "every")
 _JDBS = ("stdin", "stdout", "completekey")

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jaxtui.values.settings import ui_mode
+from jaxtui.base.settings import ui_mode
 
 _ALWAYS_STOPS = frozenset({"name", "num_frames", "filter_frames", "ordered", "token"})
 # With the first, there is nothing left to load meanwhile. The others may own the terminal.
-_RULES_IT_OUT = ("jaxtui.session", "pytest", "ipykernel")
+_RULES_IT_OUT = ("jaxtui.session.session", "pytest", "ipykernel")
 
 
 def expect_stop(keywords: Mapping[str, Any]) -> None:
@@ -19,6 +19,6 @@ def expect_stop(keywords: Mapping[str, Any]) -> None:
         return
     if ui_mode() not in ("auto", "tui") or os.getenv("TERM") == "dumb":
         return
-    from jaxtui.link.app_process import start_early
+    from jaxtui.frontends.tui.link.app_process import start_early
 
     start_early()

@@ -2,20 +2,19 @@
 
 import functools
 import sys
-from types import ModuleType
 from typing import Any
 
 from jaxtui.capture.head_start import expect_stop
 from jaxtui.jax_internals import before_backends, hide_our_frames
+from jaxtui.jax_internals.hooks.registry import patch
 from jaxtui.jax_internals.needs import Part, works
-from jaxtui.values.imports import when_imported
 
 
 @functools.cache
 def install() -> None:
     before_backends.append(_lift_time_limit)
     # The program may still have to set XLA_FLAGS or JAX_PLATFORMS.
-    when_imported("jax", _redirect)
+    _redirect.install()
 
 
 def _lift_time_limit() -> None:
@@ -24,9 +23,8 @@ def _lift_time_limit() -> None:
     lift_time_limit()
 
 
-def _redirect(jax: ModuleType) -> None:
-    original = jax.debug.breakpoint
-
+@patch("jax:debug.breakpoint")
+def _redirect(original: Any) -> Any:
     @functools.wraps(original)
     def breakpoint(*, backend: str | None = None, **keywords: Any) -> Any:
         if backend not in (None, "tui"):
@@ -39,4 +37,4 @@ def _redirect(jax: ModuleType) -> None:
         return break_in_caller(breakpoint, sys._getframe(), keywords, strict=False)
 
     hide_our_frames()
-    jax.debug.breakpoint = breakpoint
+    return breakpoint

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from jaxtui.jax_internals import collectives
-from jaxtui.jax_internals.host_call import Placement
-from jaxtui.jax_internals.lanes import Batch
-from jaxtui.values.stop import Device
+from jaxtui.jax_internals.probes.host_call import Placement
+from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.stops.stop import Device
 
 ONE_STOP_PER_LANE = (
     "JAX's breakpoint stops once per vmap lane. Under `jaxtui run script.py` a batch is one stop."

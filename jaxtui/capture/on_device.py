@@ -9,38 +9,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.engine.scope import compile_expression
-from jaxtui.engine.triggers import AN_ARRAY, TROUBLE_WORDS, ConditionError, check_syntax, trouble_in
-from jaxtui.engine.variables.structure import arrays_in
+from jaxtui.base.objects import is_definition
+from jaxtui.base.text import error_text
+from jaxtui.engine.expressions import compile_expression
+from jaxtui.engine.judging import trouble_in
+from jaxtui.engine.triggers import Condition
+from jaxtui.inspection.variables.structure import arrays_in
 from jaxtui.jax_internals import arrays
-from jaxtui.jax_internals.aside import aside
-from jaxtui.values.objects import is_definition
-from jaxtui.values.source import names_in
-from jaxtui.values.stop import Frame
-from jaxtui.values.text import error_text
+from jaxtui.jax_internals.probes.aside import aside
+from jaxtui.stops.source import names_in
+from jaxtui.stops.stop import Frame
+
+AN_ARRAY = "an array is true"
 
 
 @dataclass(frozen=True)
-class Test:
+class DeviceTest:
+    """A breakpoint's `when=`, split into what the device computes and what is left to the host."""
+
     condition: Any
     """A boolean scalar, traced or not."""
-    text: str = ""
-    """What the condition says, if it was given in words."""
-    on_host: str | bool = True
+    tested: Condition | None = None
+    """What it stands for, if that was given in words."""
+    on_host: Condition | bool = True
     """What remains to be tested when the values have arrived."""
 
     def describe(self) -> str:
         """The part of the condition that is compiled in, for the list of breakpoints."""
-        return self.text or (AN_ARRAY if arrays.is_tracer(self.condition) else "")
+        if self.tested:
+            return self.tested.text
+        return AN_ARRAY if arrays.is_tracer(self.condition) else ""
 
 
 def check_condition(when: Any) -> None:
     """Raise if `when` is of no form that a condition may have."""
-    if isinstance(when, str):
-        try:
-            check_syntax(when)
-        except ConditionError as error:
-            raise ValueError(str(error)) from None
+    if isinstance(when, Condition):
+        when.check_syntax()
     elif not isinstance(when, bool) and not (arrays.is_array(when) and when.dtype == bool):
         found = f"an array of {when.dtype}" if arrays.is_array(when) else type(when).__name__
         raise TypeError(
@@ -49,25 +53,25 @@ def check_condition(when: Any) -> None:
         )
 
 
-def compile_test(when: Any, frame: Frame | None, is_staged: bool) -> Test:
+def compile_test(when: Any, frame: Frame | None, is_staged: bool) -> DeviceTest:
     """`frame` holds tracers. It is None if the stop opens on a frame that the trace cannot use."""
-    if not isinstance(when, str):
-        return Test(aside(lambda: any_of([when])) if np.ndim(when) else any_of([when]))
-    when = when.strip()
+    if not isinstance(when, Condition):
+        return DeviceTest(aside(lambda: any_of([when])) if np.ndim(when) else any_of([when]))
+    text = when.text
     if frame is None:
-        return Test(True, on_host=when)
-    if when in TROUBLE_WORDS:
+        return DeviceTest(True, on_host=when)
+    if when.is_trouble_word:
         candidates = list(arrays_in(list(frame.variables.values())))
-        return Test(aside(lambda: has_trouble(when, candidates)), when)
+        return DeviceTest(aside(lambda: has_trouble(text, candidates)), when)
     try:
-        condition = aside(lambda: any_of([evaluate(when, {**frame.globals, **frame.locals})]))
+        condition = aside(lambda: any_of([evaluate(text, {**frame.globals, **frame.locals})]))
     except NameError as error:
-        raise ValueError(f"The condition `{when}` raised {error_text(error)}.") from None
-    except Exception:
-        return Test(True, on_host=when)
-    if is_staged and not arrays.is_tracer(condition) and _reads_a_global(when, frame):
-        return Test(True, on_host=when)  # The global may change from call to call.
-    return Test(condition, when)
+        raise ValueError(f"The condition `{text}` raised {error_text(error)}.") from None
+    except Exception:  # noqa: BLE001  # The user's expression may need real values.
+        return DeviceTest(True, on_host=when)
+    if is_staged and not arrays.is_tracer(condition) and _reads_a_global(text, frame):
+        return DeviceTest(True, on_host=when)  # The global may change from call to call.
+    return DeviceTest(condition, when)
 
 
 def evaluate(expression: str, names: dict[str, Any]) -> Any:

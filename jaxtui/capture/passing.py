@@ -6,15 +6,16 @@ The program must not be able to tell: order, classes and shared parts stay, and 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jaxtui.engine.variables.libraries import traits
-from jaxtui.engine.variables.structure import ATOMS
-from jaxtui.jax_internals import arrays, tracing
+from jaxtui.base.objects import is_definition, is_machinery
+from jaxtui.inspection.twins import Swapper, fill
+from jaxtui.inspection.variables.libraries import traits
+from jaxtui.inspection.variables.structure import ATOMS
+from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.pytrees import is_node
-from jaxtui.values.objects import is_definition, is_machinery
-from jaxtui.values.twins import Swapper, fill
+from jaxtui.jax_internals.stack import tracing
 
 
-class Passing:
+class PassingTree:
     """A pytree on its way through `watch`, `token=` or a recorded layer."""
 
     def __init__(self, value: Any, leaves: Sequence[Any]) -> None:

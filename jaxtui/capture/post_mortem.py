@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import jax
 
-from jaxtui.capture.callers import first_own, frame_as_it_is
-from jaxtui.capture.frames import visible_frames, wait_for_arrays
-from jaxtui.engine.pause import Steps
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.text import error_text, shorten
+from jaxtui.capture.stack.callers import first_own, frame_as_it_is
+from jaxtui.capture.stack.frames import wait_for_arrays
 from jaxtui.engine.triggers import STEP
-from jaxtui.jax_internals.callback import Origin, is_hidden
-from jaxtui.session import Hit, current_session, faults_reported, is_ignored
-from jaxtui.values.stop import Stop
-from jaxtui.values.text import error_text, shorten
+from jaxtui.jax_internals.stack.callback import is_hidden, visible_frames
+from jaxtui.session.hit import CodeState, Hit
+from jaxtui.session.session import current_session, is_ignored
+from jaxtui.stops.stop import Stop, StopKind
 
 _MESSAGE_LINES = 5
 _NO_VALUE = "A traced array has no value until the compiled function runs"
@@ -45,27 +46,20 @@ def post_mortem(error: BaseException | None) -> None:
             "post_mortem needs an exception that was raised. Call it in an `except` block, or"
             " pass the exception."
         )
-    _show(error, is_last=False)
+    _show(error, CodeState.RAISED)
 
 
 def show_uncaught(error: BaseException) -> None:
     with contextlib.suppress(KeyboardInterrupt):
-        _show(error, is_last=True)
+        _show(error, CodeState.UNCAUGHT)
     current_session().close()  # The traceback belongs on the terminal, not in the app.
 
 
-def _show(error: BaseException, is_last: bool) -> None:
+def _show(error: BaseException, state: CodeState) -> None:
     if is_ignored():
         return
-    with faults_reported():
-        stop = _stop_for(error)
-        steps = Steps(why_not="This code has raised, and cannot go on.")
-        current_session().handle(
-            Hit(
-                stop.place.filename, stop.place.lineno, STEP, lambda: stop,
-                Origin(False, sys._getframe()), steps=steps, is_last=is_last,
-            )
-        )  # fmt: skip
+    with faults_reported("stop here"):
+        current_session().handle(Hit.of(_stop_for(error), STEP, state))
 
 
 def _stop_for(error: BaseException) -> Stop:
@@ -79,6 +73,7 @@ def _stop_for(error: BaseException) -> Stop:
     notices = [lines[0], hint] if hint else lines[:_MESSAGE_LINES]
     return Stop(
         frames,
+        kind=StopKind.EXCEPTION,
         reason=type(error).__name__,
         notices=tuple(shorten(notice, 400) for notice in notices),
         top=first_own(frames),

@@ -11,35 +11,37 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.subnormals import subnormals_kept
 from jaxtui.capture import notices
-from jaxtui.capture.arrival import Arrival
-from jaxtui.capture.budget import Shipment
-from jaxtui.capture.lines import PLANTER
-from jaxtui.capture.postponed import no_steps, postponed_by
-from jaxtui.capture.stepping import LIVE
-from jaxtui.capture.templates import Template, filler
+from jaxtui.capture.arrival import ArrivedArrays
+from jaxtui.capture.budget import CopyPlan
+from jaxtui.capture.stack.templates import Template, filler
+from jaxtui.capture.stack.traced_stack import TracedStack
 from jaxtui.capture.token import Token
-from jaxtui.capture.traced_stack import TracedStack
-from jaxtui.engine.triggers import AN_ARRAY, TROUBLE_WORDS, Trigger, first_variable, judge
+from jaxtui.engine.judging import judge
+from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals import arrays as jax_arrays
-from jaxtui.jax_internals.callback import Origin, find_origin, host_copy
-from jaxtui.jax_internals.host_call import Placement, call_host
-from jaxtui.jax_internals.lanes import Batch
-from jaxtui.jax_internals.probe import Lowering
+from jaxtui.jax_internals.probes.host_call import Placement, call_host
+from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.jax_internals.probes.probe import Lowering
+from jaxtui.jax_internals.stack.callback import CallbackOrigin, find_origin, host_copy
 from jaxtui.jax_internals.workbench import own_arithmetic
-from jaxtui.session import Hit, current_session, faults_reported
-from jaxtui.values.arrays import Array
-from jaxtui.values.stop import Device, Edit, Frame, Lanes, Stop
-from jaxtui.values.subnormals import subnormals_kept
+from jaxtui.session.break_in import BreakIn
+from jaxtui.session.held_call import held_by
+from jaxtui.session.hit import CodeState, Hit
+from jaxtui.session.session import current_session
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.stop import Device, Edit, Frame, Lanes, Stop, StopKind
 
 
 @dataclass(frozen=True)
-class _Call:
+class _ProbeRun:
     """One run of a probe whose condition held."""
 
-    arrival: Arrival
+    arrival: ArrivedArrays
     condition: Array
-    origin: Origin
+    origin: CallbackOrigin
     device: Device
     caller: Any
     executable: str = ""
@@ -52,18 +54,19 @@ class _Call:
 
 @dataclass(frozen=True, eq=False)
 class StopProbe:
+    """The `Probe` of a breakpoint. It lives in JAX's caches, and gives the session a hit each time."""
+
     stack: TracedStack
     place: Frame
     trigger: Trigger
     limit: int
+    break_in: BreakIn
     ordered: bool = False
     token: Token | None = None
     shown: dict[str, Any] = field(default_factory=dict)
     """Templates of variables that the innermost frame gets besides its own."""
     base: Stop | None = None
     """What the stop says besides its frames, if that is known beforehand."""
-    problems: Sequence[str] = ()
-    jdb_keywords: dict[str, Any] | None = None
     absent: frozenset[int] = frozenset()
     is_programs: bool = True
 
@@ -81,17 +84,19 @@ class StopProbe:
         returned = list(arrays[: self.returns])
         if not np.asarray(condition).any() or current_session().is_off:
             return returned
-        shipment = self._shipment(batch, arrays)
+        plan = self._plan(batch, arrays)
         with own_arithmetic(arrays):
-            packed = [np.asarray(array) for array in shipment.pack(arrays)]
+            packed = [np.asarray(array) for array in plan.pack(arrays)]
         shardings = dict(enumerate(map(jax_arrays.sharding_of, arrays)))
-        arrival = self._arrival(batch, shipment, packed, shardings)
+        arrival = self._arrival(batch, plan, packed, shardings)
         before = list(arrival.arrays)
         here = sys._getframe()
-        origin = Origin(find_origin(here).compiled, here)
-        can_edit = all(map(shipment.is_whole, range(self.returns)))
+        origin = CallbackOrigin(find_origin(here).compiled, here)
+        can_edit = self._has_whole_token(plan)
         device = notices.device_holding(arrays)
-        self._stop(_Call(arrival, np.asarray(condition), origin, device, here, can_edit=can_edit))
+        self._stop(
+            _ProbeRun(arrival, np.asarray(condition), origin, device, here, can_edit=can_edit)
+        )
         return [
             old if new is unchanged else jax_arrays.placed_like(old, new)
             for old, new, unchanged in zip(returned, arrival.arrays, before, strict=False)
@@ -101,21 +106,21 @@ class StopProbe:
         self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
     ) -> Sequence[Any]:
         placement, launches, executable = where.placement, where.launches(), where.name
-        shipment = self._shipment(batch, arrays)
+        plan = self._plan(batch, arrays)
         shardings = _shardings_once_compiled(arrays, placement)
         returned = list(arrays[: self.returns])
         can_edit = bool(self.token and self.token.names and not placement.automatic_axes)
-        can_edit = can_edit and all(map(shipment.is_whole, range(self.returns)))
+        can_edit = can_edit and self._has_whole_token(plan)
         count = self.returns if can_edit else 0
         receipt = [np.array(True)] * where.follows_receipt
         unchanged = [*returned[:count], *receipt]
 
-        def receive(position: int, condition: Array, packed: Sequence[Array]) -> _Call:
+        def receive(position: int, condition: Array, packed: Sequence[Array]) -> _ProbeRun:
             copies = [np.asarray(host_copy(array)) for array in packed]
             origin = find_origin(sys._getframe())
             warnings = notices.about_long_pauses(placement.platform, placement.count)
-            return _Call(
-                self._arrival(batch, shipment, copies, shardings), condition, origin,
+            return _ProbeRun(
+                self._arrival(batch, plan, copies, shardings), condition, origin,
                 notices.device_at(placement, position), origin.caller or launches.caller(),
                 executable, can_edit, warnings, launches.current, position,
             )  # fmt: skip
@@ -123,7 +128,7 @@ class StopProbe:
         @subnormals_kept()
         def on_host(position: Array, condition: Array, *packed: Array) -> Sequence[Any]:
             call = None
-            with faults_reported():
+            with faults_reported("stop here"):
                 if not current_session().is_off:
                     call = receive(int(position), condition, packed)
             if call is None:
@@ -132,42 +137,48 @@ class StopProbe:
             return [*call.arrival.arrays[:count], *receipt]
 
         def call() -> list[Any]:
-            arguments = [condition, *shipment.pack(arrays)]
+            arguments = [condition, *plan.pack(arrays)]
             return call_host(on_host, arguments, unchanged, placement, self.ordered)
 
         edited = jax.lax.cond(condition.any(), call, lambda: unchanged)
         return edited if can_edit else [*returned, *edited]
 
-    def _shipment(self, batch: Batch, arrays: Sequence[Any]) -> Shipment:
-        return Shipment(arrays, [sum(mapped) for mapped in batch.mapped[1:]], self.limit)
+    def _has_whole_token(self, plan: CopyPlan) -> bool:
+        return all(plan.is_whole(i) and i not in self.absent for i in range(self.returns))
+
+    def _plan(self, batch: Batch, arrays: Sequence[Any]) -> CopyPlan:
+        return CopyPlan(arrays, [sum(mapped) for mapped in batch.mapped[1:]], self.limit)
 
     def _arrival(
-        self, batch: Batch, shipment: Shipment, packed: Sequence[Array], shardings: dict[int, str]
-    ) -> Arrival:
-        arrays = enumerate(shipment.unpack(packed))
-        return Arrival(batch, [None if i in self.absent else x for i, x in arrays], shardings)
+        self, batch: Batch, plan: CopyPlan, packed: Sequence[Array], shardings: dict[int, str]
+    ) -> ArrivedArrays:
+        arrays = enumerate(plan.unpack(packed))
+        return ArrivedArrays(batch, [None if i in self.absent else x for i, x in arrays], shardings)
 
-    def _stop(self, call: _Call) -> None:
-        hit = Hit(
-            self.place.filename, self.place.lineno, self.trigger, lambda: self._capture(call),
-            call.origin, self.problems, self.jdb_keywords, PLANTER, call.launch,
-        )  # fmt: skip
-        postponed = postponed_by(call.caller) if call.origin.compiled else None
-        before = list(call.arrival.arrays)
-        if postponed:
-            whole = [array if isinstance(array, np.ndarray) else None for array in before]
-            hit = postponed.steppable(hit, self, call.position, whole)
-        elif call.origin.compiled:
-            hit = replace(hit, steps=no_steps(call.caller))
-        else:
-            hit = replace(hit, steps=LIVE)
-            with faults_reported():
+    def _stop(self, call: _ProbeRun) -> None:
+        is_compiled, before = call.origin.compiled, list(call.arrival.arrays)
+        held = held_by(call.caller) if is_compiled else None
+        whole = [array if isinstance(array, np.ndarray) else None for array in before]
+        if not is_compiled:
+            with faults_reported("wait for the arrays"):
                 self.stack.wait_for_arrays(call.caller)
+        hit = Hit(
+            filename=self.place.filename,
+            lineno=self.place.lineno,
+            trigger=self.trigger,
+            capture=lambda: self._capture(call),
+            origin=call.origin,
+            state=CodeState.COMPILED if is_compiled else CodeState.LIVE,
+            break_in=self.break_in,
+            launch=call.launch,
+            firing=held.firing(self, call.position, whole) if held else None,
+            caller=call.caller,
+        )
         current_session().handle(hit)
-        if postponed:
-            postponed.is_edited |= any(map(operator.is_not, before, call.arrival.arrays))
+        if held:
+            held.is_edited |= any(map(operator.is_not, before, call.arrival.arrays))
 
-    def _capture(self, call: _Call) -> Stop:
+    def _capture(self, call: _ProbeRun) -> Stop:
         arrival, batch = call.arrival, call.arrival.batch
         templates = self.stack.when_run(call.caller, call.executable)
         templates[0] = Template(templates[0].frame, templates[0].slotted | self.shown)
@@ -196,13 +207,14 @@ class StopProbe:
 
     def _with_reason(self, stop: Stop) -> Stop:
         """The device says only that the condition held. Name the variable."""
-        text, frame = self.trigger.on_device, stop.frames[stop.opening_index]
-        if stop.reason or text in ("", AN_ARRAY):
+        tested, frame = self.trigger.tested, stop.frames[stop.opening_index]
+        if stop.reason or tested is None:
             return stop
-        if text in TROUBLE_WORDS:
-            verdict = judge(text, frame)
-            return replace(stop, reason=verdict.reason or text, culprit=verdict.culprit)
-        return replace(stop, reason=text, culprit=first_variable(text, frame))
+        if not tested.is_trouble_word:
+            return replace(stop, reason=tested.text, culprit=tested.first_variable(frame))
+        return judge(tested, frame).applied_to(
+            replace(stop, reason=tested.text, kind=StopKind.NONFINITE)
+        )
 
 
 def _shardings_once_compiled(arrays: Sequence[Any], placement: Placement) -> dict[int, str]:
@@ -210,7 +222,7 @@ def _shardings_once_compiled(arrays: Sequence[Any], placement: Placement) -> dic
     shardings: dict[int, str] = {}
 
     def report(position: int, shape: tuple[int, ...], sharding: Any) -> None:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(ValueError):  # Its shards are uneven.
             shardings[position] = jax_arrays.sharding_label(sharding, shape)
 
     if placement.count > 1 and not placement.per_device:

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.capture.arrival import Arrival
-from jaxtui.capture.passing import Passing
-from jaxtui.capture.templates import Slot, Slots, as_typed
-from jaxtui.jax_internals import arrays, tracing
-from jaxtui.values.arrays import Array, type_label
-from jaxtui.values.stop import Refused
+from jaxtui.capture.arrival import ArrivedArrays
+from jaxtui.capture.passing import PassingTree
+from jaxtui.capture.stack.templates import Slot, Slots, as_typed
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.stops.arrays import Array, type_label
+from jaxtui.stops.stop import Refused
 
 _CONSTANT = "It is a constant of the compiled function. Pass it in as an argument to change it."
 
@@ -24,7 +25,7 @@ class Token:
         """Take the token's arrays first, since the probe returns its first arrays."""
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(value)
-        self._passing: Passing | None = Passing(value, leaves)
+        self._passing: PassingTree | None = PassingTree(value, leaves)
         traced = self._passing.stored(x for x in leaves if _is_traced(x))
         self._slots = {id(tracer): slots.take(tracer) for tracer in traced}
         self._traced = traced
@@ -48,7 +49,7 @@ class Token:
             pairs += [(old, _like(old, new)) for old, new in self._assigned.values()]
         return passing.edited(pairs)
 
-    def assign(self, arrival: Arrival, lane: int | None, value: Any) -> None:
+    def assign(self, arrival: ArrivedArrays, lane: int | None, value: Any) -> None:
         """Write a new value into what the program will get, or refuse it and change nothing."""
         structure: Any
         leaves, structure = jax.tree.flatten(value)

@@ -9,23 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtui.base.text import error_line
 from jaxtui.capture import on_device
-from jaxtui.capture.breakpoint import break_at
+from jaxtui.capture.breakpoint import break_at, break_with
 from jaxtui.capture.budget import copy_limit
-from jaxtui.capture.passing import Passing
-from jaxtui.capture.reports import report
+from jaxtui.capture.on_device import AN_ARRAY
+from jaxtui.capture.passing import PassingTree
+from jaxtui.capture.stack.templates import Slots
+from jaxtui.capture.stack.traced_stack import NOT_CAPTURED, TracedStack
+from jaxtui.capture.statistics.reports import report
 from jaxtui.capture.stop_probe import StopProbe
-from jaxtui.capture.templates import Slots
-from jaxtui.capture.traced_stack import NOT_CAPTURED, TracedStack
-from jaxtui.engine.triggers import AN_ARRAY, TROUBLE_WORDS, Trigger
-from jaxtui.jax_internals import arrays, tracing
-from jaxtui.jax_internals.aside import aside
-from jaxtui.jax_internals.gradient_tap import tap_gradients
-from jaxtui.jax_internals.probe import bind_probe
-from jaxtui.session import current_session, is_ignored
-from jaxtui.values.stop import Stop
-from jaxtui.values.summary import Summary
-from jaxtui.values.text import error_line
+from jaxtui.engine.triggers import Condition, Trigger, as_condition
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.probes.aside import aside
+from jaxtui.jax_internals.probes.gradient_tap import tap_gradients
+from jaxtui.jax_internals.probes.probe import bind_probe
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.session.session import current_session, is_ignored
+from jaxtui.stops.stop import Stop, StopKind
+from jaxtui.stops.summary import Summary
 
 VALUE, GRADIENT = "value", "grad"
 
@@ -33,7 +35,7 @@ VALUE, GRADIENT = "value", "grad"
 def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
     if not isinstance(name, str) or not name:
         raise TypeError(f'The name must be a string, as in watch(x, "x"), not {name!r}.')
-    if when is not None:
+    if (when := as_condition(when)) is not None:
         on_device.check_condition(when)
     leaves = jax.tree.leaves(value)
     numbers = list(filter(_is_number, leaves))
@@ -42,19 +44,18 @@ def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
     if is_ignored() or tracing.is_thrown_away():
         return value
 
-    test = _Test(when, name, frame.f_globals)
+    test = _WatchCondition(when, name, frame.f_globals)
     _record(name, VALUE, numbers)
     if when is not None:
         keywords = {"when": test.on(value), "name": name}
-        base = Stop((), reason=test.reason(VALUE), culprit=VALUE)
-        break_at(frame, keywords, True, {VALUE: value}, base)
-    passing = Passing(value, leaves)
+        break_at(frame, keywords, True, {VALUE: value}, test.stop_for(VALUE))
+    passing = PassingTree(value, leaves)
     traced = passing.stored(filter(arrays.is_tracer, numbers))
     floats = [x for x in traced if jnp.issubdtype(x.dtype, jnp.inexact)]
     if not floats:
         return value
 
-    stops_backwards = isinstance(when, str) or when is True
+    stops_backwards = isinstance(when, Condition) or when is True
     keep = [*floats, *(x for x in traced if not jnp.issubdtype(x.dtype, jnp.inexact))]
     stop = _BackwardStop(frame, test, passing, leaves, keep) if stops_backwards else None
 
@@ -68,36 +69,36 @@ def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
     return passing.edited(zip(floats, tapped, strict=True), only_modules=True)
 
 
-class _Test:
+class _WatchCondition:
     """A condition that is put to the value in the forward pass, and to its gradient afterwards."""
 
     def __init__(self, when: Any, name: str, names: dict[str, Any]) -> None:
-        self._text = when.strip() if isinstance(when, str) else ""
-        self._fixed = None if self._text else when
-        self.name, self._names = name, names
-
-    def for_later(self) -> "_Test":
-        return _Test(self._text or True, self.name, self._names)
+        self._when, self.name, self._names = when, name, names
 
     def on(self, tree: Any) -> Any:
-        return aside(lambda: self._evaluate(tree)) if self._text else self._fixed
+        if isinstance(self._when, Condition):
+            return aside(lambda: self._evaluate(self._when, tree))
+        return self._when
 
-    def _evaluate(self, tree: Any) -> Any:
-        if self._text in TROUBLE_WORDS:
-            return on_device.has_trouble(self._text, [*map(_as_array, jax.tree.leaves(tree))])
+    def _evaluate(self, when: Condition, tree: Any) -> Any:
+        if when.is_trouble_word:
+            return on_device.has_trouble(when.text, [*map(_as_array, jax.tree.leaves(tree))])
         try:
-            result = on_device.evaluate(self._text, self._names | {"x": tree, self.name: tree})
-        except Exception as error:
+            result = on_device.evaluate(when.text, self._names | {"x": tree, self.name: tree})
+        except Exception as error:  # noqa: BLE001  # The condition is the user's.
             raise ValueError(
-                f"The condition `{self._text}` raised {error_line(error)}. It must"
+                f"The condition `{when.text}` raised {error_line(error)}. It must"
                 " be traceable, and `x` in it stands for the value and then for its gradient."
             ) from None
         return on_device.any_of([result])
 
-    def reason(self, subject: str) -> str:
-        if self._text in TROUBLE_WORDS:
-            return f"{self._text} in {subject}"
-        return f"{self._text} for {subject}" if self._text else ""
+    def stop_for(self, subject: str) -> Stop:
+        stop, when = Stop((), culprit=subject), self._when
+        if not isinstance(when, Condition):
+            return stop
+        if when.is_trouble_word:
+            return replace(stop, reason=f"{when.text} in {subject}", kind=StopKind.NONFINITE)
+        return replace(stop, reason=f"{when.text} for {subject}")
 
 
 class _BackwardStop:
@@ -106,20 +107,20 @@ class _BackwardStop:
     def __init__(
         self,
         frame: FrameType,
-        forward: _Test,
-        passing: Passing,
+        forward: _WatchCondition,
+        passing: PassingTree,
         leaves: Sequence[Any],
         keep: Sequence[Any],
     ) -> None:
         """The tap is on the first few of `keep`, and brings them all to the backward pass."""
-        self._stack, self._test = TracedStack(frame, None), forward.for_later()
+        self._stack, self._test = TracedStack(frame, None), forward
         self._place = replace(self._stack.while_tracing()[0].frame, locals={})
         self._limit = copy_limit()
         gaps = {id(x): arrays.missing(x, NOT_CAPTURED) for x in leaves if arrays.is_tracer(x)}
         self._kept = [gaps[id(x)] for x in keep]
         self._leaves = [gaps.get(id(leaf), leaf) for leaf in leaves]
         outline = passing.copy_with(zip(leaves, self._leaves, strict=True))
-        self._outline = Passing(outline, self._leaves)
+        self._outline = PassingTree(outline, self._leaves)
 
     def bind(self, gradients: dict[int, Any], kept: Sequence[Any]) -> None:
         slots, test, copy_with = Slots(), self._test, self._outline.copy_with
@@ -130,12 +131,11 @@ class _BackwardStop:
             VALUE: copy_with((gap, slots.take(array)) for gap, array in values),
             GRADIENT: copy_with([*absent, *((gap, slots.take(array)) for gap, array in slopes)]),
         }
-        base = Stop(
-            (), reason=test.reason(GRADIENT), culprit=GRADIENT, backward=True,
-            pair=(VALUE, GRADIENT),
-        )  # fmt: skip
+        base = replace(test.stop_for(GRADIENT), backward=True, pair=(VALUE, GRADIENT))
         trigger = Trigger(name=test.name, on_device=AN_ARRAY)
-        probe = StopProbe(self._stack, self._place, trigger, self._limit, shown=shown, base=base)
+        probe = StopProbe(
+            self._stack, self._place, trigger, self._limit, break_with, shown=shown, base=base
+        )
         bind_probe(probe, test.on(copy_with([*absent, *slopes])), slots.arrays)
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
-    from jaxtui.link.meeting import Greeting
+    from jaxtui.frontends.tui.link.meeting import Greeting
 
 
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -23,7 +23,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 
 
 def _attach(options: argparse.Namespace) -> None:
-    from jaxtui.link import meeting
+    from jaxtui.frontends.tui.link import meeting
 
     try:
         job = _choose(meeting.waiting_jobs(), options.pid)
@@ -37,7 +37,7 @@ def _attach(options: argparse.Namespace) -> None:
         connection = meeting.attach(job.pid)
     except OSError as error:
         _fail(f"could not attach: {error}.")
-    from jaxtui.ui.main import run
+    from jaxtui.frontends.tui.app.main import run
 
     run(connection, attached_to=job.pid)
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jaxtui.values.text import encodable
+from jaxtui.base.text import encodable
 
 if TYPE_CHECKING:
-    from jaxtui.dumps.shelf import Shelf
+    from jaxtui.dumps.reading.series import DumpSeries
 
 
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -34,49 +34,49 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 
 
 def _open(options: argparse.Namespace) -> None:
-    with _shelf(options.paths) as shelf:
-        if not shelf.items[1:]:
-            shelf.stop(0)  # A refusal need not wait for JAX to load.
+    with _series(options.paths) as series:
+        if not series.items[1:]:
+            series.stop(0)  # A refusal need not wait for JAX to load.
         _check_jax()
         from jaxtui.session.browsing import browse
 
-        browse(shelf)
+        browse(series)
 
 
 def _show(options: argparse.Namespace) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # As in `jaxtui show FILE | head`.
-    with _shelf([options.path]) as shelf:
+    with _series([options.path]) as series:
         from jaxtui.dumps.fields import to_json
-        from jaxtui.dumps.reading import Dump
+        from jaxtui.dumps.reading.dump import Dump
 
         if os.path.isdir(options.path):
-            groups = [[{"path": i.path, **to_json(i.label)} for i in g] for g in shelf.groups]
-            _print(json.dumps(groups, indent=1) if options.json else "\n".join(shelf.listing()))
+            groups = [[{"path": i.path, **to_json(i.label)} for i in g] for g in series.groups]
+            _print(json.dumps(groups, indent=1) if options.json else "\n".join(series.listing()))
             return
         dump = Dump(options.path)
         dump.check_all()
-        stop = shelf.stop(0)
+        stop = series.stop(0)
         _check_jax()
-        from jaxtui.engine.report import as_json
-        from jaxtui.prompt.report import report_of
+        from jaxtui.frontends.dump.facts import as_json
+        from jaxtui.frontends.dump.report import report_of
 
         if options.json:
             own = as_json(stop) | {"notices": stop.notices[:-1], "saved": to_json(dump.label)}
             _print(json.dumps(own, indent=1, allow_nan=False))
         else:
-            _print(report_of(shelf))
+            _print(report_of(series))
 
 
 @contextlib.contextmanager
-def _shelf(paths: list[str]) -> Iterator["Shelf"]:
+def _series(paths: list[str]) -> Iterator["DumpSeries"]:
     # A GPU is not needed, and JAX would take most of its memory from the job that is using it.
     os.environ["JAX_PLATFORMS"] = "cpu"
+    from jaxtui.base.log import warn
     from jaxtui.dumps.container import DumpError
-    from jaxtui.dumps.shelf import Shelf
-    from jaxtui.link.log import warn
+    from jaxtui.dumps.reading.series import DumpSeries
 
     try:
-        yield Shelf(paths, warn)
+        yield DumpSeries(paths, warn)
     except DumpError as error:
         sys.exit(f"jaxtui: {error}")
     except KeyboardInterrupt:

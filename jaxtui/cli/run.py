@@ -2,17 +2,20 @@
 
 import argparse
 import functools
+import importlib
 import os
+import pkgutil
+from collections.abc import Iterable, Mapping
+from types import ModuleType
 
-from jaxtui.values.settings import MODES
+from jaxtui import analyses
+from jaxtui.base.settings import MODES
 
 _DESCRIPTION = """\
 Run a program as `python` would, with every jax.debug.breakpoint sent to jaxtui's own capture:
 one stop per batch, conditions tested on the device, and current values in the callers."""
 
 _FLAGS = {
-    "--nans": "when a jitted call returns a NaN, stop on the line that made it; implies --step",
-    "--infs": "the same, for an inf too",
     "--step": "let n, s, r, until and back step through compiled code",
     "--layers": "record each module's output and its gradient",
     "--no-post-mortem": "do not stop on an uncaught exception",
@@ -35,7 +38,8 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         metavar="WHERE",
         help="stop before 'FILE:LINE' runs, or 'FUNCTION' returns; 'if CONDITION' may follow",
     )
-    for flag, summary in _FLAGS.items():
+    of_analyses = {flag: text for one in _analyses() for flag, text in one.FLAGS.items()}
+    for flag, summary in (of_analyses | _FLAGS).items():
         parser.add_argument(flag, action="store_true", help=summary)
     parser.add_argument(
         "--ui", choices=MODES, help="where stops appear (default: $JAXTUI_UI, or auto)"
@@ -63,32 +67,47 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     if not options.is_module and not os.path.exists(program[0]):
         parser.error(f"there is no file {program[0]!r}")
 
-    from jaxtui import launch
-    from jaxtui.capture import layers, lines
+    from jaxtui.base.import_hooks import when_imported
     from jaxtui.capture.install import install
-    from jaxtui.capture.lines.spec import Spec
-    from jaxtui.values.imports import when_imported
+    from jaxtui.capture.layers.hooks import record_everywhere
+    from jaxtui.capture.on_demand import break_in
+    from jaxtui.cli import launch
+    from jaxtui.engine.breakpoint_spec import BreakpointSpec
+    from jaxtui.session.planting import planter
 
     try:
         for text in options.breakpoints:
-            lines.add(Spec.parse(text))
+            planter.add(break_in, BreakpointSpec.parse(text))
     except ValueError as error:
         parser.exit(2, f"jaxtui: {error}\n")
     if options.ui:
         os.environ["JAXTUI_UI"] = options.ui
     install()
     if options.layers:
-        layers.record_everywhere()
-    if options.nans or options.infs or options.step:
-        when_imported("jax", lambda _: _guard(options.nans, options.infs))
+        record_everywhere()
+    asked = {one: _given(options, one.FLAGS) for one in _analyses()}
+    if options.step or any(asked.values()):
+        when_imported("jax", lambda _: _start_replays(asked))
     launch.report_errors(post_mortem=not options.no_post_mortem)
     (launch.run_module if options.is_module else launch.run_script)(program[0], program[1:])
 
 
-def _guard(nans: bool, infs: bool) -> None:
+def _analyses() -> list[ModuleType]:
+    folders = pkgutil.iter_modules(analyses.__path__, f"{analyses.__name__}.")
+    return [importlib.import_module(folder.name) for folder in folders]
+
+
+def _given(options: argparse.Namespace, flags: Iterable[str]) -> list[str]:
+    return [flag for flag in flags if getattr(options, flag[2:].replace("-", "_"))]
+
+
+def _start_replays(asked: Mapping[ModuleType, list[str]]) -> None:
     from jaxtui.jax_internals.needs import Part, works
 
     if works(Part.REPLAYS):
-        from jaxtui.replay.guard import guard_everywhere
+        from jaxtui.replay.compiled_steps import offer_steps
 
-        guard_everywhere(nans, infs)
+        offer_steps()
+        for analysis, flags in asked.items():
+            if flags:
+                analysis.start(flags)

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxtui.values.arrays import Array, StoredBytes, flat
-from jaxtui.values.text import printable, shorten, size
+from jaxtui.base.text import printable, shorten, size
+from jaxtui.stops.arrays import Array, StoredBytes, flat
 
 SUFFIX = ".jaxtui"
 VERSION = 1
@@ -147,7 +147,7 @@ class Container:
             raise
         except RecursionError:
             raise self.error("is nested more deeply than a dump may be") from None
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             if isinstance(error, OSError) and error.strerror:
                 raise self.error(f"cannot be read: {error.strerror}") from None
             detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error)

@@ -4,6 +4,7 @@ The names of the fields are part of the format. A new field needs a default, whi
 """
 
 import dataclasses
+import enum
 import functools
 import math
 import types
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxtui.values.text import printable
+from jaxtui.base.text import printable
 
 T = TypeVar("T")
 
@@ -21,6 +22,8 @@ T = TypeVar("T")
 def to_json(value: Any, without: Collection[str] = ()) -> Any:
     if value is None or type(value) in (bool, int, str):
         return value
+    if isinstance(value, enum.Enum):
+        return value.value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, np.generic):
@@ -33,7 +36,7 @@ def to_json(value: Any, without: Collection[str] = ()) -> Any:
     return [to_json(item) for item in value]
 
 
-def from_json(kind: type[T], data: Any, **given: Any) -> T:
+def from_json(kind: type[T], data: Any, /, **given: Any) -> T:
     """`given` are the fields that are no plain data. Fields of later releases are passed over."""
     hints = _hints(kind)  # type: ignore[arg-type]
     names = (checked(dict, data).keys() & hints.keys()) - given.keys()

@@ -1,26 +1,42 @@
-"""The table of breakpoints, and the rules that turn a hit into a stop."""
+"""The one table of breakpoints. It imports no JAX, since `-b` fills it before the program runs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import enum
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from jaxtui.engine.triggers import ConditionError, Trigger, Verdict, judge_stop
-from jaxtui.values.stop import Planted, Stop
+from jaxtui.engine.breakpoint_spec import BreakpointSpec
+from jaxtui.engine.triggers import Condition, Trigger
+from jaxtui.stops.source import is_library
+from jaxtui.stops.stop import Stop
 
-_ONCE = "It stops the program for this once only; `condition EXPR` sets another."
+_Site = tuple[str, int, str | None, str]
+
+
+class BreakpointState(enum.Enum):
+    """One that is cleared stays in the table, because compiled code may still hit it."""
+
+    ENABLED = enum.auto()
+    DISABLED = enum.auto()
+    CLEARED = enum.auto()
 
 
 @dataclass(eq=False)
 class Breakpoint:
-    number: int
+    """A row of the table: a place, a condition and a state."""
+
     filename: str
     lineno: int
     trigger: Trigger
-    """The keywords of the latest call. What was set at a stop takes their place."""
+    """That of the latest hit. What was set at a stop takes its place."""
+    spec: BreakpointSpec | None = None
+    """What has put a hook here, if no call in the code has made this row."""
+    number: int = 0
+    """It gets one when it is first hit or listed. A step never does."""
+    state: BreakpointState = BreakpointState.ENABLED
     hits: int = 0
-    enabled: bool = True
-    is_cleared: bool = False
-    condition: str | bool | None = None
+    condition: Condition | bool | None = None
     skips: int = 0
     reported: set[object] = field(default_factory=set)
 
@@ -28,40 +44,37 @@ class Breakpoint:
     def when(self) -> object:
         return self.trigger.when if self.condition is None else self.condition
 
-    def is_news(self, subject: object) -> bool:
-        """True the first time that it is asked about a subject."""
+    @property
+    def is_enabled(self) -> bool:
+        return self.state is BreakpointState.ENABLED
+
+    @property
+    def is_cleared(self) -> bool:
+        return self.state is BreakpointState.CLEARED
+
+    @property
+    def is_planted(self) -> bool:
+        """A bare name means a library's function only if the user's code has none of that name."""
+        if self.spec is None or self.is_cleared:
+            return False
+        return not (self.spec.is_bare and self.spec.is_in_own_code and is_library(self.filename))
+
+    @property
+    def is_sure_to_stop(self) -> bool:
+        counts = self.skips or self.trigger.every > 1 or self.hits < self.trigger.ignore
+        return self.is_enabled and self.when is True and not counts
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.filename)}:{self.lineno}"
+
+    def is_first_report(self, subject: object) -> bool:
         is_new = subject not in self.reported
         self.reported.add(subject)
         return is_new
 
-    def consider(self, capture: Callable[[], Stop], problems: Sequence[str] = ()) -> Stop | None:
-        """Count a hit, and return the stop if there is to be one. `capture` is the costly part."""
-        if self.is_cleared or not self.enabled:
-            return None
-        notices = [problem for problem in problems if self.is_news(problem)]
-        stop = None if isinstance(self.when, bool) else capture()
-        try:
-            verdict, stop = (
-                judge_stop(self.when, stop) if stop else (Verdict(bool(self.when)), None)
-            )
-        except ConditionError as error:
-            verdict = Verdict(False, "the condition failed")
-            if self.is_news(("failed", self.when if isinstance(self.when, str) else None)):
-                notices.append(f"{error} {_ONCE}")
-        is_due = verdict.holds and self._count_hit()
-        if not is_due and not notices:
-            return None
-        stop = stop or capture()
-        return replace(
-            stop,
-            hit=self.hits if verdict.holds and self.number else None,
-            name=self.trigger.name,
-            reason=verdict.reason or stop.reason,
-            culprit=verdict.culprit or stop.culprit,
-            notices=(*notices, *stop.notices),
-        )
-
-    def _count_hit(self) -> bool:
+    def count_hit(self) -> bool:
+        """For a hit whose condition holds. Return whether it is a stop."""
         self.hits += 1
         if self.hits <= self.trigger.ignore or self.hits % self.trigger.every:
             return False
@@ -72,39 +85,38 @@ class Breakpoint:
 
 
 class Breakpoints:
+    """A breakpoint is a line and a name, so it outlives a new trace of its function."""
+
     def __init__(self) -> None:
         self.detached = False
+        self.specs: list[BreakpointSpec] = []
         self._count = 0
-        self._by_site: dict[object, Breakpoint] = {}
+        self._rows: dict[_Site, Breakpoint] = {}
 
     def __iter__(self) -> Iterator[Breakpoint]:
-        """One that is cleared stays in the table, because compiled code may still hit it."""
-        return (point for point in list(self._by_site.values()) if not point.is_cleared)
+        rows = list(self._rows.values())
+        return (row for row in rows if row.is_planted or (row.number and not row.is_cleared))
+
+    def listed(self) -> list[Breakpoint]:
+        return sorted(map(self.numbered, self), key=lambda point: point.number)
+
+    def named(self, word: str) -> list[Breakpoint]:
+        return [point for point in self.listed() if word in (str(point.number), point.trigger.name)]
+
+    def numbered(self, point: Breakpoint) -> Breakpoint:
+        if not point.number:
+            point.number = self._count = self._count + 1
+        return point
 
     def at(self, filename: str, lineno: int, trigger: Trigger) -> Breakpoint:
-        """A breakpoint is a line and a name, so it outlives a new trace of its function."""
-        if trigger.kind == "step":
-            return Breakpoint(0, filename, lineno, trigger)
+        """The row for a hit."""
         lineno = trigger.line or lineno
-        site = filename, lineno, trigger.name, trigger.kind
-        if site not in self._by_site:
-            self._count += 1
-            self._by_site[site] = Breakpoint(self._count, filename, lineno, trigger)
-        self._by_site[site].trigger = trigger
-        return self._by_site[site]
-
-    def planted(self, place: Planted, is_new: bool) -> Breakpoint:
-        """If it `is_new`, it has just been set, and what was said of that place before is void."""
-        kind: Any = "return" if place.is_return else "breakpoint"
-        site = place.filename, place.lineno, None, kind
-        point = self._by_site.get(site)
-        if point and not is_new:
+        point = Breakpoint(filename, lineno, trigger)
+        if trigger.kind == "step":
             return point
-        if point and point.is_cleared:
-            del self._by_site[site]
-        point = self.at(place.filename, place.lineno, Trigger(place.condition or True, kind=kind))
-        point.enabled, point.condition = True, None
-        return point
+        point = self._rows.setdefault((filename, lineno, trigger.name, trigger.kind), point)
+        point.trigger = trigger
+        return self.numbered(point)
 
     def of(self, stop: Stop) -> Breakpoint:
         """For a stop that was counted elsewhere, as one from a dump was."""
@@ -112,5 +124,53 @@ class Breakpoints:
         point.hits = stop.hit or 0
         return point
 
-    def named(self, word: str) -> list[Breakpoint]:
-        return [point for point in self if word in (str(point.number), point.trigger.name)]
+    def planted_at(self, filename: str, lineno: int, is_return: bool) -> Breakpoint | None:
+        point = self._rows.get((filename, lineno, None, "return" if is_return else "breakpoint"))
+        return point if point and point.is_planted else None
+
+    def plant(self, filename: str, lineno: int, is_return: bool, spec: BreakpointSpec) -> None:
+        """The latest spec that names a place decides, and what was said of it before is void."""
+        spec.found_in += (filename,)
+        spec.was_found.set()
+        trigger = spec.trigger_at(lineno, is_return)
+        point = self._rows.get(site := (filename, lineno, None, trigger.kind))
+        if old := point and point.spec:
+            if self.specs.index(old) >= self.specs.index(spec):
+                return
+            if old.was_reached and old.condition == spec.condition:
+                spec.was_reached.set()  # It is compiled in already.
+        if point is None or point.is_cleared:
+            point = self._rows[site] = Breakpoint(filename, lineno, trigger)
+        point.spec, point.trigger, point.condition = spec, trigger, None
+        point.state = BreakpointState.ENABLED
+
+    def waiting(self) -> list[str]:
+        """The specs that name no code so far, as they were written."""
+        return list(dict.fromkeys(spec.text for spec in self.specs if not spec.found_in))
+
+    def forget(self, text: str) -> None:
+        self.specs[:] = [spec for spec in self.specs if spec.found_in or spec.text != text]
+
+    def start_afresh(self) -> None:
+        """Forget all but the hooks, which stay in the program's code."""
+        self.detached, self._count, self._rows = False, 0, self._hooks()
+
+    @contextmanager
+    def counted_apart(self) -> Iterator[None]:
+        detached, count, rows = self.detached, self._count, self._rows
+        self.start_afresh()
+        try:
+            yield
+        finally:
+            self.detached, self._count, self._rows = detached, count, self._hooks() | rows
+
+    def _hooks(self) -> dict[_Site, Breakpoint]:
+        return {
+            site: Breakpoint(row.filename, row.lineno, row.trigger, row.spec)
+            for site, row in self._rows.items()
+            if row.is_planted
+        }
+
+
+BREAKPOINTS = Breakpoints()
+"""Those of the program in this process."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from jaxtui.engine.commands import BY_NAME
-from jaxtui.engine.pause import Pause
+from jaxtui.engine.debugger import Debugger
 
 # No calls: completing must not run what the user has not entered yet.
 _CHAIN = r"""(?<![\w.)\]])[^\W\d]\w*(?:\.\w+|\[(?:-?\d+|'[^']*'|"[^"]*")\])*"""
@@ -15,9 +15,9 @@ _KEY = re.compile(rf"""({_CHAIN})\[(['"][^'"]*)$""")
 _NAME = re.compile(r"(?<![\w.])\w*$")
 
 
-def complete(pause: Pause, text: str) -> tuple[int, list[str]]:
+def complete(debugger: Debugger, text: str) -> tuple[int, list[str]]:
     """Return where the last word of `text` starts, and what may take its place."""
-    scope = pause.scope
+    scope = debugger.scope
 
     def attributes(owner: str) -> Iterable[str]:
         return dir(scope.evaluate(owner))
@@ -40,7 +40,7 @@ def complete(pause: Pause, text: str) -> tuple[int, list[str]]:
                 words += [*vars(builtins), *keyword.kwlist]
             if not text[:start].strip():
                 words += BY_NAME
-    except (Exception, KeyboardInterrupt):
+    except (Exception, KeyboardInterrupt):  # noqa: BLE001  # A property of the program's may raise.
         return start, []
     prefix = text[start:]
     matches = {word for word in words if word.startswith(prefix) and word.isprintable()}

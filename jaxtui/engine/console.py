@@ -2,16 +2,22 @@
 
 import codeop
 import re
+from collections.abc import Callable
 
+from jaxtui.base.faults import Fault
+from jaxtui.base.one_thread import warnings_ignored
+from jaxtui.base.text import error_text
 from jaxtui.engine.commands import BY_NAME, Command
 from jaxtui.engine.commands.looking import run_python
-from jaxtui.engine.pause import CommandError, Pause, Resume
-from jaxtui.engine.scope import PROMPT_FILENAME, Outcome, parses
-from jaxtui.engine.variables.mapper import ArrayMapper
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
+from jaxtui.engine.expressions import PROMPT_FILENAME, parses
+from jaxtui.engine.resume import Resume
+from jaxtui.engine.scope import Execution
+from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals.signals import Interrupted
-from jaxtui.values.one_thread import warnings_ignored
-from jaxtui.values.stop import Refused
-from jaxtui.values.text import Line, error_text, lines_of
+from jaxtui.render.spans import Line, lines_of
+from jaxtui.stops.stop import Refused
 
 _NOT_SEEN = "for this stop only; the program will not see it"
 _CHANGED_OBJECT = (
@@ -21,40 +27,39 @@ _CHANGED_OBJECT = (
 
 
 class Console:
-    def __init__(self, pause: Pause) -> None:
-        self.pause = pause
+    """The prompt of one stop, for any front end that takes typed lines."""
+
+    def __init__(self, debugger: Debugger) -> None:
+        self.debugger = debugger
         self._block: list[str] = []
         self._accepted: dict[object, object] = {}
 
     @property
     def wants_more(self) -> bool:
         """The next line continues a statement, or answers a question."""
-        return bool(self._block or self.pause.on_yes)
+        return bool(self._block or self.debugger.on_yes)
 
     def abandon_block(self) -> None:
         self._block.clear()
-        self.pause.on_yes = None
+        self.debugger.on_yes = None
 
     def run(self, line: str) -> Resume | None:
-        """Run one line. Whatever goes wrong is written to the console."""
+        return self.attempt(lambda: self._run(line))
+
+    def attempt(self, action: Callable[[], Resume | None]) -> Resume | None:
+        """Do something at the stop. Whatever goes wrong is written to the console."""
         try:
-            if self.pause.on_yes:
-                self._answer(line)
-                return None
-            found = None if self._block else self.parse(line)
-            if found:
-                return found[0].run(self.pause, found[1])
-            self._python(line if self._block else line.strip().removeprefix("!").lstrip())
-        except Interrupted:
+            return action()
+        except (Interrupted, Fault):
             raise
         except KeyboardInterrupt:
-            self.pause.say("Interrupted.", "notice")
+            self.debugger.say("Interrupted.", "notice")
         except CommandError as error:
-            self.pause.say(f"*** {error}", "notice")
+            self.debugger.say(f"*** {error}", "notice")
         except SystemExit:
-            self.pause.say("*** SystemExit was ignored. `q` ends the program.", "notice")
-        except BaseException as error:
-            self.pause.say(f"*** {error_text(error)}", "notice")
+            self.debugger.say("*** SystemExit was ignored. `q` ends the program.", "notice")
+        except BaseException as error:  # noqa: BLE001  # It may come from the user's code.
+            self.debugger.say(f"*** {error_text(error)}", "notice")
         return None
 
     def parse(self, line: str) -> tuple[Command, str] | None:
@@ -72,21 +77,30 @@ class Console:
         if not argument:
             return command, ""
         if not rest[0].isspace():
-            is_call = rest[0] == "(" and match[1] not in self.pause.scope.names
+            is_call = rest[0] == "(" and match[1] not in self.debugger.scope.names
             return (command, argument) if is_call and command.takes_expression else None
-        is_path = command.arguments == "[FILE]" and match[1] not in self.pause.scope.names
+        is_path = command.arguments == "[FILE]" and match[1] not in self.debugger.scope.names
         if is_path and argument[0] != "=":  # `dump /tmp/x` would read as a division.
             return command, argument
         if command.takes_expression and parses(argument, "eval"):
             return command, argument
         return None if parses(line, "exec") or argument[0] == "=" else (command, argument)
 
+    def _run(self, line: str) -> Resume | None:
+        if self.debugger.on_yes:
+            self._answer(line)
+        elif found := None if self._block else self.parse(line):
+            return found[0].run(self.debugger, found[1])
+        else:
+            self._python(line if self._block else line.strip().removeprefix("!").lstrip())
+        return None
+
     def _answer(self, line: str) -> None:
-        on_yes, self.pause.on_yes = self.pause.on_yes, None
+        on_yes, self.debugger.on_yes = self.debugger.on_yes, None
         if on_yes and line.strip().lower() in ("y", "yes"):
             on_yes()
         else:
-            self.pause.say("Nothing was changed.", "dim")
+            self.debugger.say("Nothing was changed.", "dim")
 
     def _python(self, line: str) -> None:
         block, self._block = [*self._block, line], []
@@ -96,7 +110,7 @@ class Console:
         if _is_unfinished(source):
             self._block = block
             return
-        scope = self.pause.scope
+        scope = self.debugger.scope
 
         def execute() -> list[Line]:
             outcome = scope.execute(source)
@@ -113,12 +127,12 @@ class Console:
                 lines += lines_of(f"({_CHANGED_OBJECT})", "dim")
             return lines
 
-        run_python(self.pause, source, execute)
+        run_python(self.debugger, source, execute)
 
-    def _edit(self, source: str, outcome: Outcome) -> list[str]:
+    def _edit(self, source: str, outcome: Execution) -> list[str]:
         """Hand the program what was assigned to the variable that it passed as `token=`."""
-        stop, scope = self.pause.stop, self.pause.scope
-        if stop.edit is None or self.pause.index != 0:
+        stop, scope = self.debugger.stop, self.debugger.scope
+        if stop.edit is None or self.debugger.view.index != 0:
             return []
         touched = [
             *outcome.assigned,

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -12,22 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.engine.variables.mapper import ArrayMapper
-from jaxtui.engine.variables.structure import Parts, arrays_in, function_parts, parts_of
-from jaxtui.engine.workbench import on_workbench, workbench
+from jaxtui.base.objects import is_definition
+from jaxtui.engine.expressions import PROMPT_FILENAME, compile_expression
+from jaxtui.inspection.variables.mapper import ArrayMapper
+from jaxtui.inspection.variables.structure import Parts, arrays_in, function_parts, parts_of
+from jaxtui.inspection.workbench import on_workbench, workbench
 from jaxtui.jax_internals.workbench import needs_64_bits, with_64_bits
-from jaxtui.values.arrays import DAMAGED, Missing, Sampled, is_damaged
-from jaxtui.values.objects import is_definition
-from jaxtui.values.source import is_library, names_in
-from jaxtui.values.stop import Frame
+from jaxtui.stops.arrays import DAMAGED, Missing, Sampled, is_damaged
+from jaxtui.stops.source import is_library, names_in
+from jaxtui.stops.stop import Frame
 
 T = TypeVar("T")
-PROMPT_FILENAME = "<jaxtui prompt>"
 _PLACEMENT = ("sharding", "device", "devices", "addressable_shards")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Execution:
+    """What a line of Python at the prompt has done."""
+
     value: Any = None
     assigned: tuple[str, ...] = ()
     changed_object: bool = False
@@ -60,7 +61,7 @@ class Scope:
         """Call this inside `run`."""
         return self._eval(compile_expression(expression))
 
-    def execute(self, source: str) -> Outcome:
+    def execute(self, source: str) -> Execution:
         """Run statements; a last expression gives the value. Call this inside `run`."""
         module = ast.parse(source, PROMPT_FILENAME)
         changed_object = any(
@@ -87,7 +88,7 @@ class Scope:
             self.assigned |= changed
             self.changed_in_place -= changed.keys()
             self.assigned = {k: v for k, v in self.assigned.items() if k in self.names}
-        return Outcome(value, (*changed, *(before.keys() - self.names.keys())), changed_object)
+        return Execution(value, (*changed, *(before.keys() - self.names.keys())), changed_object)
 
     def restore(self, name: str, value: Any) -> None:
         self.names[name] = ArrayMapper(self._adopt_array, copies_all=True)(value)
@@ -161,19 +162,6 @@ class Scope:
         twin = workbench().adopt(array)
         self._uses_64_bits |= needs_64_bits(twin)
         return twin
-
-
-@functools.lru_cache(maxsize=256)
-def compile_expression(expression: str) -> CodeType:
-    return compile(expression.strip(), PROMPT_FILENAME, "eval")
-
-
-def parses(source: str, mode: str) -> bool:
-    try:
-        ast.parse(source, mode=mode)
-    except (SyntaxError, ValueError):
-        return False
-    return True
 
 
 def _parts_or_references(value: Any) -> Parts | None:

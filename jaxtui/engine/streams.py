@@ -2,18 +2,19 @@
 
 import io
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from jaxtui.base.per_thread import PerThread
+
 MAX_LINES = 5000
 _MAX_LINE_LENGTH = 100_000
 _NAMES = ("stdin", "stdout", "stderr")
-_this_thread = threading.local()
+_printed: "PerThread[PromptOutput | None]" = PerThread(None)
 
 
-class Printed(io.TextIOBase):
+class PromptOutput(io.TextIOBase):
     """Hands on whole lines. It reads as empty: `input()` would take keys from the debugger."""
 
     def __init__(self, emit: Callable[[str], None]) -> None:
@@ -41,33 +42,33 @@ class Printed(io.TextIOBase):
         self._lines = MAX_LINES + 1
 
     def claim_this_thread(self) -> None:
-        _this_thread.printed = self
+        _printed.value = self
 
 
-class _Switch:
+class _StreamSwitch:
     """Stands in for a standard stream. The program's own threads still reach the real one."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(_this_thread, "printed", None) or self._real, name)
+        return getattr(_printed.value or self._real, name)
 
     def __iter__(self) -> Any:
         return self.__getattr__("__iter__")()
 
 
 # `print` borrows sys.stdout without a reference, so a stand-in must never be freed.
-_switches: dict[int, _Switch] = {}
+_switches: dict[int, _StreamSwitch] = {}
 
 
 @contextmanager
-def diverted(emit: Callable[[str], None]) -> Iterator[Printed]:
+def diverted(emit: Callable[[str], None]) -> Iterator[PromptOutput]:
     """Send to `emit` what is printed by the thread that claims the stream."""
-    printed = Printed(emit)
+    printed = PromptOutput(emit)
     originals = {name: stream for name in _NAMES if (stream := getattr(sys, name)) is not None}
     for name, stream in originals.items():
-        setattr(sys, name, _switches.setdefault(id(stream), _Switch(stream)))
+        setattr(sys, name, _switches.setdefault(id(stream), _StreamSwitch(stream)))
     try:
         yield printed
     finally:
@@ -75,4 +76,4 @@ def diverted(emit: Callable[[str], None]) -> Iterator[Printed]:
             if getattr(sys, name) is _switches[id(stream)]:
                 setattr(sys, name, stream)
         printed.finish()
-        _this_thread.printed = None
+        _printed.value = None

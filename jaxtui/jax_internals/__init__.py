@@ -1,11 +1,16 @@
-"""Every use of `jax._src` and every difference between JAX versions lives in this package."""
+"""Every use of `jax._src`, and every difference between the versions of JAX.
+
+The layers above get plain Python from it. `needs` checks the private names before they are used.
+`hooks` patches JAX, `stack` reads its frames, `ir` its programs, and `probes` adds to those.
+"""
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable
 from typing import Any
+
+from jaxtui.base.package import PACKAGE_FOLDER
 
 LOADED_AT = time.time()
 """About when the program began to use JAX, which loads this package with the plugin."""
@@ -20,7 +25,7 @@ def hide_our_frames() -> None:
     with contextlib.suppress(ImportError):  # Tracebacks are then only longer.
         from jax._src.traceback_util import register_exclusion
 
-        register_exclusion(os.path.dirname(os.path.dirname(__file__)))
+        register_exclusion(PACKAGE_FOLDER)
 
 
 def register_backend(name: str, backend: Callable[..., None]) -> None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax._src.lib import xla_client
 
-from jaxtui.values.arrays import Array, HostCopy, Missing
+from jaxtui.stops.arrays import Array, HostCopy, Missing
 
 _ARRAYS = (np.ndarray, np.generic, Missing, jax.core.Tracer, jax.Array)
 LEAKED = "not captured: its value did not come with the stop"

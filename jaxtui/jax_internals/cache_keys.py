@@ -14,7 +14,7 @@ import jax
 from jax._src import config
 from jax._src.interpreters import partial_eval
 
-from jaxtui.jax_internals import no_tracing
+from jaxtui.jax_internals.hooks import no_tracing
 
 _names = itertools.count()
 

@@ -8,8 +8,8 @@ import functools
 import importlib
 import pkgutil
 
-from jaxtui.link.log import warn_once
-from jaxtui.values.text import error_text
+from jaxtui.base.log import warn_once
+from jaxtui.base.text import error_text
 
 
 class Part(enum.IntEnum):
@@ -68,17 +68,10 @@ NAMES = {
 }
 # These use JAX as they load, which also finds a function whose signature has changed.
 _MODULES = {
-    Part.STOPS: (
-        "callback",
-        "collectives",
-        "host_call",
-        "lanes",
-        "provenance",
-        "tracing",
-        "workbench",
-    ),
-    Part.PROBES: ("aside", "gradient_tap", "probe"),
-    Part.REPLAYS: ("eager_trace", "interception", "old_pmap"),
+    Part.STOPS: "collectives workbench stack.callback stack.tracing ir.provenance"
+    " probes.host_call probes.lanes",
+    Part.PROBES: "probes.aside probes.gradient_tap probes.probe",
+    Part.REPLAYS: "hooks.eager_trace hooks.second_trace hooks.old_pmap",
 }
 _LOSSES = {
     Part.STOPS: "jaxtui is off, and jax.debug.breakpoint opens jdb where there is a terminal",
@@ -114,8 +107,8 @@ def _fault_in(part: Part) -> str | None:
             except (ImportError, AttributeError):
                 return f"has no {f'jax._src.{module}.{name}'.rstrip('.')}, which jaxtui needs"
     try:
-        for module in _MODULES[part]:
+        for module in _MODULES[part].split():
             importlib.import_module(f"{__package__}.{module}")
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001  # A later JAX may fail in any way.
         return f"does not fit this jaxtui ({error_text(error)})"
     return None

@@ -21,14 +21,3 @@ def this_process() -> Process:
     if xla_bridge.backends_are_initialized() and jax.process_count() > 1:
         index, count = jax.process_index(), jax.process_count()
     return Process(index, count, state.coordinator_address or "") if count > 1 else Process()
-
-
-def desert_peers() -> bool:
-    """Keep JAX's exit handler from waiting for the other processes. Return whether there are any.
-
-    They are not about to end, so it would wait for five minutes and then abort.
-    """
-    if distributed.global_state.client is None:
-        return False
-    distributed.global_state.shutdown = lambda: None  # type: ignore[method-assign]
-    return True

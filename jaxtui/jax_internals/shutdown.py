@@ -2,14 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import jax
 from jax._src import dispatch
 
-from jaxtui.values.running import locals_of
+from jaxtui.base.live_frames import locals_of
 
 WAITS_AT_EXIT = frozenset({"wait_for_tokens", "clean_up", "wait_for_callbacks"})
 """The exit handlers, JAX's and ours, in which the main thread waits for callbacks."""
@@ -38,17 +36,3 @@ def devices_launched_by(frame: FrameType | None) -> int | None:
     if frame is None or frame.f_code.co_name not in ("__call__", "launch_and_wait"):
         return None
     return len(getattr(locals_of(frame).get("self"), "_local_devices", ())) or None
-
-
-def intercept_runtime_errors(inspect: Callable[[str], None]) -> None:
-    """Call `inspect` with the message of each new XLA error. What it raises replaces the error."""
-    error_type: Any = jax.errors.JaxRuntimeError
-    original = error_type.__init__
-
-    def initialize(error: BaseException, *arguments: object) -> None:
-        inspect(" ".join(map(str, arguments)))
-        original(error, *arguments)
-
-    # If a later jaxlib seals the class, the error reaches `sys.excepthook` instead.
-    with contextlib.suppress(TypeError):
-        error_type.__init__ = initialize

@@ -8,13 +8,15 @@ import contextlib
 import ctypes
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
-from jaxtui.jax_internals.callback import find_origin
+from jaxtui.base.faults import programs_error
+from jaxtui.base.per_thread import PerThread
+from jaxtui.base.threads import on_main_thread
 from jaxtui.jax_internals.shutdown import forget_callbacks
+from jaxtui.jax_internals.stack.callback import find_origin
 
 # `signal` makes an enum of each handler, which a launch has no time for.
 _signal = sys.modules["_signal"]
@@ -22,7 +24,7 @@ _NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
 _NUMBERS = [int(getattr(signal, f"SIG{name}")) for name in _NAMES]
 _sigaction = ctypes.PyDLL(None).sigaction
 _ACTION_BYTES = 256  # More than any platform's struct sigaction.
-_main = threading.local()
+_is_at_stop = PerThread(False)
 _leaving: set[FrameType] = set()
 on_raise: list[Callable[[BaseException], None]] = []
 """Told of what a handler raises while the main thread waits for a computation."""
@@ -35,18 +37,18 @@ class Interrupted(BaseException):
 @contextlib.contextmanager
 def relayed(is_stop: bool = False) -> Iterator[None]:
     """For a launch, or for a stop, which then ends with `Interrupted`."""
-    if threading.get_ident() != threading.main_thread().ident:
+    if not on_main_thread():
         yield
         return
     handlers = ((number, _signal.getsignal(number)) for number in _NUMBERS)
     relays = {n: _Relay(one) for n, one in handlers if callable(one) and type(one) is not _Relay}
-    was_stop, _main.is_stop = getattr(_main, "is_stop", False), is_stop
+    was_at_stop, _is_at_stop.value = _is_at_stop.value, is_stop
     try:
         for number, relay in relays.items():
             _set_handler(number, relay)
         yield
     finally:
-        _main.is_stop = was_stop
+        _is_at_stop.value = was_at_stop
         for number, relay in relays.items():
             if _signal.getsignal(number) is relay:
                 _set_handler(number, relay.handler)
@@ -58,8 +60,10 @@ def handler_of(number: int) -> Any:
     return handler.handler if type(handler) is _Relay else handler
 
 
-def is_from_a_handler(error: BaseException) -> bool:
-    return getattr(_main, "raised", None) == id(error)
+def has_own_handler() -> bool:
+    """Whether this is the main thread, and the program has set a handler of its own."""
+    handlers = map(handler_of, _NUMBERS) if on_main_thread() else ()
+    return any(callable(one) and one is not signal.default_int_handler for one in handlers)
 
 
 def is_leaving(caller: FrameType | None) -> bool:
@@ -98,8 +102,8 @@ class _Relay:
         try:
             self.handler(number, frame)
         except BaseException as error:
-            _main.raised = id(error)
-            if getattr(_main, "is_stop", False):
+            programs_error.value = id(error)
+            if _is_at_stop.value:
                 raise Interrupted from error
             origin = find_origin(sys._getframe())
             if origin.compiled and origin.caller and not is_leaving(origin.caller):

@@ -10,7 +10,7 @@ from jax._src import config
 from jax._src.lib import xla_client
 
 from jaxtui.jax_internals.arrays import is_key, is_tracer, note_sharding, read, sharding_of
-from jaxtui.values.arrays import HostCopy, Missing, Sampled
+from jaxtui.stops.arrays import HostCopy, Missing, Sampled
 
 _WIDE = ("float64", "int64", "uint64", "complex128")
 

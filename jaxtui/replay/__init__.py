@@ -1,1 +1,5 @@
-"""Runs one call again to explain it: where its NaN was born, and what each line held."""
+"""Runs one call again, operation by operation, for whoever observes.
+
+A launch or an eager run comes in, as a `call.Replayable`. The `walker` runs it. `recording` is the
+observer that makes a `Timeline` of it, for steps and for the analyses' stops.
+"""

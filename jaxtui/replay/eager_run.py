@@ -6,27 +6,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxtui.jax_internals import hide_our_frames, interception
-from jaxtui.jax_internals.eager_trace import Recorder
-from jaxtui.jax_internals.programs import as_type
-from jaxtui.link.log import warn
-from jaxtui.replay import progress
-from jaxtui.replay.lines.marking import MarkingFailed, marking
-from jaxtui.replay.nans.paths import arrays_by_path
-from jaxtui.replay.running.call import Replayable
-from jaxtui.replay.running.floats import as_array
+from jaxtui.base import progress
+from jaxtui.base.faults import report_fault
+from jaxtui.inspection.variables.paths import arrays_by_path
+from jaxtui.jax_internals import hide_our_frames
+from jaxtui.jax_internals.hooks.eager_trace import EagerTrace
+from jaxtui.jax_internals.hooks.launch_hook import unwatched
+from jaxtui.jax_internals.ir.flattening import as_type
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.recording.marking import marking
+from jaxtui.replay.walker.floats import as_array
 
 Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class EagerRun:
+    """A call that has been made, with its arrays by the Python that leads to them."""
+
     name: str
     result: Any
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
     """With the arrays that the call has put into its arguments."""
-    trace: Recorder
+    trace: EagerTrace
 
     @property
     def output_arrays(self) -> list[Any]:
@@ -45,13 +48,12 @@ def run_eagerly(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     hide_our_frames()
     named = _named_arguments(function, args, kwargs)
     inputs = dict(arrays_by_path(named))
-    trace = Recorder(list(inputs.values()))
+    trace = EagerTrace(list(inputs.values()))
     progress.stage("running it")
-    try:
-        with interception.unwatched(), marking(is_repeated=True), trace.in_use():
-            result = function(*args, **kwargs)
-    except MarkingFailed as error:
-        warn(f"not all lines of {name_of(function)} could be recorded ({error.__cause__}).")
+    with unwatched(), marking(is_repeated=True) as faults, trace.in_use():
+        result = function(*args, **kwargs)
+    for fault in faults:
+        report_fault(fault, f"record all the lines of {name_of(function)}")
     changed = {p: x for p, x in arrays_by_path(named) if inputs.get(p) is not x}
     outputs = dict(arrays_by_path({"result": result})) | changed
     return EagerRun(name_of(function), result, inputs, outputs, trace)
@@ -67,3 +69,8 @@ def _named_arguments(
 
 def name_of(function: Function) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def check_is_function(function: object, ours: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{ours} takes a function, not {type(function).__name__}. Do not call it.")

@@ -3,37 +3,37 @@
 import contextlib
 import os
 
+from jaxtui.base.log import log, warn
 from jaxtui.dumps.container import DumpError
-from jaxtui.dumps.shelf import Shelf
-from jaxtui.engine.dump_pause import DumpPause
-from jaxtui.engine.memory import Memory
-from jaxtui.engine.pause import Resume
-from jaxtui.link.log import log, warn
-from jaxtui.link.terminal import Terminal
-from jaxtui.prompt.line_mode import run_line_mode
-from jaxtui.session.front_ends import FrontEnds
+from jaxtui.dumps.reading.series import DumpSeries
+from jaxtui.engine.dump_debugger import DumpDebugger
+from jaxtui.engine.memory.memory import Memory
+from jaxtui.engine.resume import Quit
+from jaxtui.frontends.line.line_mode import run_line_mode
+from jaxtui.frontends.tui.link.terminal import Terminal
+from jaxtui.session.choosing import FrontEndChooser
 
 
-def browse(shelf: Shelf) -> None:
-    memory, position, was_shown = Memory(), shelf.opening_position, False
-    if shelf.items[1:]:
-        log(shelf.listing(position))
-    with contextlib.closing(FrontEnds()) as front_ends:
+def browse(series: DumpSeries) -> None:
+    memory, position, was_shown = Memory(), series.opening_position, False
+    if series.items[1:]:
+        log(series.listing(position))
+    with contextlib.closing(FrontEndChooser()) as front_ends:
         # Piped input is commands here: there is no program that it could be meant for.
         wants_app = front_ends.mode() != "plain" and os.environ.get("TERM") != "dumb"
         terminal = Terminal.find() if wants_app and os.isatty(0) else None
-        while position < len(shelf.items) and not memory.breakpoints.detached:
+        while position < len(series.items) and not memory.breakpoints.detached:
             try:
-                pause = DumpPause(shelf, position, memory)
+                debugger = DumpDebugger(series, position, memory)
             except DumpError as error:
                 position += 1
-                if position == len(shelf.items) and not was_shown:
+                if position == len(series.items) and not was_shown:
                     raise
                 warn(str(error))
                 continue
             was_shown = True
-            resume = front_ends.show_on(terminal, pause) if terminal else run_line_mode(pause)
-            if resume is Resume.QUIT:
+            resume = front_ends.show_on(terminal, debugger) if terminal else run_line_mode(debugger)
+            if resume == Quit():
                 return
-            position = pause.position + 1 + pause.breakpoint.skips
-            pause.breakpoint.skips = 0
+            position = debugger.index + 1 + debugger.breakpoint.skips
+            debugger.breakpoint.skips = 0

@@ -9,15 +9,17 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from jaxtui.engine.threads import main_frame
-from jaxtui.jax_internals.callback import Origin
+from jaxtui.base import workers
+from jaxtui.base.live_frames import locals_of, stack_from
+from jaxtui.base.threads import main_frame
 from jaxtui.jax_internals.shutdown import forget_callbacks, wait_for_callbacks
-from jaxtui.link import workers
+from jaxtui.jax_internals.stack.callback import CallbackOrigin
 from jaxtui.session.unwinding import Unwinding
-from jaxtui.values.running import locals_of, stack_from
 
 
 class Host(abc.ABC):
+    """What runs the program, if that is not plain Python."""
+
     def __init__(self) -> None:
         self._stop_is_open = threading.Lock()
         self._unwinding: Unwinding | None = None
@@ -28,9 +30,9 @@ class Host(abc.ABC):
             yield
 
     @abc.abstractmethod
-    def quit(self, origin: Origin) -> Unwinding: ...
+    def quit(self, origin: CallbackOrigin) -> Unwinding: ...
 
-    def exit_as_jdb(self, origin: Origin) -> Unwinding:
+    def exit_as_jdb(self, origin: CallbackOrigin) -> Unwinding:
         return self.quit(origin)
 
     def _wait_for_stops(self) -> None:
@@ -56,6 +58,8 @@ class CellEnded(BaseException):
 
 
 class Notebook(Host):
+    """A Jupyter kernel. A stop is a prompt in the cell, and `q` ends the cell."""
+
     def __init__(self, shell: Any) -> None:
         super().__init__()
         self._shell = shell
@@ -71,7 +75,7 @@ class Notebook(Host):
             return "this stop came when no cell was running, so there is no prompt."
         return ""
 
-    def quit(self, origin: Origin) -> Unwinding:
+    def quit(self, origin: CallbackOrigin) -> Unwinding:
         is_in_cell = _main_thread_in("IPython.core.interactiveshell", "run_code") is not None
         self._unwinding = Unwinding(origin, CellEnded, is_in_cell)
         return self._unwinding
@@ -117,7 +121,7 @@ class Pytest(Host):
 
     def lift_time_limits(self) -> None:
         """pytest-timeout and `faulthandler_timeout` do so for pdb. Other plugins may want a pdb."""
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # The plugins are the user's.
             self._plugins.hook.pytest_enter_pdb(config=self.session.config, pdb=None)
 
     def start_line(self) -> None:
@@ -126,12 +130,12 @@ class Pytest(Host):
             writer = self.session.config.get_terminal_writer()
             writer.write("\n" if writer.width_of_current_line else "", flush=True)
 
-    def exit_as_jdb(self, origin: Origin) -> Unwinding:
+    def exit_as_jdb(self, origin: CallbackOrigin) -> Unwinding:
         is_in_test = _main_thread_in("_pytest.runner", "from_call") is not None
         self._unwinding = Unwinding(origin, SystemExit, is_in_test)
         return self._unwinding
 
-    def quit(self, origin: Origin) -> Unwinding:
+    def quit(self, origin: CallbackOrigin) -> Unwinding:
         reason = "`q` in jaxtui ended the run"
 
         class Exit(sys.modules["pytest"].exit.Exception):  # type: ignore[misc]

@@ -19,15 +19,15 @@ from typing import Any, NoReturn, Protocol
 
 import jax
 
-from jaxtui.engine.threads import can_spawn, is_exiting, main_frame, on_main_thread, raise_in, spawn
-from jaxtui.engine.workbench import workbench
+from jaxtui.base.live_frames import stack_from
+from jaxtui.base.log import warn
+from jaxtui.base.threads import can_spawn, is_exiting, main_frame, on_main_thread, raise_in, spawn
+from jaxtui.frontends.tui.link.output import flush_streams
+from jaxtui.inspection.workbench import workbench
 from jaxtui.jax_internals import shutdown
-from jaxtui.jax_internals.callback import Origin, find_origin
-from jaxtui.jax_internals.processes import desert_peers
+from jaxtui.jax_internals.hooks.ending import desert_peers, intercept_runtime_errors
 from jaxtui.jax_internals.signals import handler_of, raise_on_return_to
-from jaxtui.link.log import warn
-from jaxtui.link.output import flush_streams
-from jaxtui.values.running import stack_from
+from jaxtui.jax_internals.stack.callback import CallbackOrigin, find_origin
 
 _ABORTED = "jaxtui ended the program"
 # Seconds after `q` at which gentler means are given up.
@@ -36,15 +36,15 @@ _ABORT_AFTER = 1.5
 _EXIT_AFTER = 3.0
 
 _main_is_leaving = threading.Event()
-_in_flight: "weakref.WeakSet[Quit]" = weakref.WeakSet()
+_in_flight: "weakref.WeakSet[QuitExit]" = weakref.WeakSet()
 
 
-class Quit(SystemExit):
+class QuitExit(SystemExit):
     def __init__(self) -> None:
         super().__init__(0)
         origin = find_origin(sys._getframe())
         if origin.compiled and origin.caller:
-            raise_on_return_to(origin.caller, Quit)  # XLA is about to swallow this one.
+            raise_on_return_to(origin.caller, QuitExit)  # XLA is about to swallow this one.
         elif on_main_thread():
             _in_flight.add(self)
             _main_is_leaving.set()
@@ -56,13 +56,15 @@ class Ending(Protocol):
     is_over: bool
     """The process lives on, and may stop again."""
 
-    def leave(self, origin: Origin) -> None: ...
+    def leave(self, origin: CallbackOrigin) -> None: ...
 
 
 class Quitting:
+    """The `Ending` of a plain program."""
+
     is_over = False
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: CallbackOrigin) -> None:
         """Begin on the stopped thread, which must then call `leave`."""
         self._began = time.monotonic()
         launched = shutdown.devices_launched_by(origin.caller or main_frame())
@@ -78,16 +80,16 @@ class Quitting:
         self._finishing = threading.Lock()
         for logger in shutdown.callback_loggers():
             logger.disabled = True
-        shutdown.intercept_runtime_errors(_replace_abort)
+        intercept_runtime_errors(_replace_abort)
         self._silence_hooks()
         atexit.register(self._at_exit)
         self._from_afar = not on_main_thread()
         if self._from_afar and not is_exiting():
-            raise_in(threading.main_thread(), Quit)
+            raise_in(threading.main_thread(), QuitExit)
         if can_spawn():
             spawn(self._watch)
 
-    def leave(self, origin: Origin) -> None:
+    def leave(self, origin: CallbackOrigin) -> None:
         """Leave the callback of the stop, or of any breakpoint that is hit after it."""
         if _main_is_leaving.is_set():
             if not (_in_flight or self._interrupted or is_exiting()):
@@ -95,9 +97,9 @@ class Quitting:
             if on_main_thread() or not (origin.caller or self._still_computing):
                 return  # The program's cleanup may need this work.
         if not origin.compiled:
-            raise Quit
+            raise QuitExit
         if origin.caller:
-            raise_on_return_to(origin.caller, Quit)
+            raise_on_return_to(origin.caller, QuitExit)
         if self._may_abort():
             self._still_computing = False
             raise RuntimeError(_ABORTED)
@@ -160,7 +162,7 @@ class Quitting:
 
         def is_ours(error: BaseException | None) -> bool:
             is_interrupt = self._interrupted and isinstance(error, KeyboardInterrupt)
-            return is_interrupt or isinstance(error, Quit) or _ABORTED in str(error)
+            return is_interrupt or isinstance(error, QuitExit) or _ABORTED in str(error)
 
         def uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
             if is_ours(error):
@@ -198,7 +200,7 @@ class Quitting:
 
 def _replace_abort(message: str) -> None:
     if _ABORTED in message:
-        raise Quit
+        raise QuitExit
 
 
 def exit_now(status: int, runs_exit_handlers: bool) -> NoReturn:
@@ -208,7 +210,7 @@ def exit_now(status: int, runs_exit_handlers: bool) -> NoReturn:
         atexit._run_exitfuncs()
     for stream in gc.get_objects():
         if issubclass(type(stream), io.IOBase):
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # It may be of a class of the program's.
                 stream.flush()
     flush_streams()
     os._exit(status)

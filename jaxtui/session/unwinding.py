@@ -1,15 +1,15 @@
 """Ends a notebook's cell or a run of tests from a stop, and leaves the process fit for use."""
 
-import functools
 import logging
 import threading
 
 import jax
 
-from jaxtui.engine.threads import on_main_thread, raise_in
+from jaxtui.base.threads import on_main_thread, raise_in
 from jaxtui.jax_internals import shutdown
-from jaxtui.jax_internals.callback import Origin
+from jaxtui.jax_internals.hooks.ending import intercept_runtime_errors
 from jaxtui.jax_internals.signals import leave_call, raise_on_return_to
+from jaxtui.jax_internals.stack.callback import CallbackOrigin
 
 _ABORTED = "`q` in jaxtui has ended this computation"
 
@@ -17,7 +17,9 @@ _ABORTED = "`q` in jaxtui has ended this computation"
 class Unwinding:
     """The main thread raises `error` once. Until it is over, every breakpoint is passed."""
 
-    def __init__(self, origin: Origin, error: type[BaseException], may_interrupt: bool) -> None:
+    def __init__(
+        self, origin: CallbackOrigin, error: type[BaseException], may_interrupt: bool
+    ) -> None:
         """`may_interrupt` is whether the main thread runs the user's code, and not the host's."""
         self.is_over = False
         self._error = error
@@ -28,11 +30,13 @@ class Unwinding:
         for logger in shutdown.callback_loggers():
             logger.addFilter(_is_not_ours)
         if not on_main_thread():
-            _run_python_in_runtime_errors()
+            # An exception from another thread waits for the next line of Python. If that is in the
+            # making of XLA's error, it takes its place. Else it would cut a `finally` short.
+            intercept_runtime_errors(_end_other_threads)
             if may_interrupt:
                 raise_in(threading.main_thread(), error)
 
-    def leave(self, origin: Origin) -> None:
+    def leave(self, origin: CallbackOrigin) -> None:
         if self._stopped_thread != threading.get_ident():
             return  # The cleanup may need this work.
         self._stopped_thread = None
@@ -45,7 +49,7 @@ class Unwinding:
             raise RuntimeError(_ABORTED)
 
 
-def raise_from_stop(origin: Origin, error: BaseException) -> None:
+def raise_from_stop(origin: CallbackOrigin, error: BaseException) -> None:
     """Raise in the program, which may catch it. The stop must be on the calling thread."""
     if not (origin.compiled and origin.caller):
         raise error from None
@@ -54,16 +58,6 @@ def raise_from_stop(origin: Origin, error: BaseException) -> None:
         for logger in shutdown.callback_loggers():
             logger.addFilter(_is_not_ours)
         raise RuntimeError(_ABORTED)
-
-
-@functools.cache
-def _run_python_in_runtime_errors() -> None:
-    """An exception from another thread waits for the next line of Python.
-
-    If that is in the making of XLA's error, it takes the error's place. Else it would come later,
-    and cut a `finally` short.
-    """
-    shutdown.intercept_runtime_errors(_end_other_threads)
 
 
 def _end_other_threads(message: str) -> None:

@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 
 from tests.differential.generate import CASES, program
-from tests.manual import ROOT
+from tests.support.manual import ROOT
 
 RUN = ["-m", "jaxtui", "run", "--no-post-mortem"]
 # For each mode, the arguments before the program, and what its pytrees pass through.

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxtui.cli import main
 from jaxtui.engine.console import Console
-from jaxtui.engine.pause import Resume
-from jaxtui.session import Session, session_replaced
+from jaxtui.engine.resume import Continue
+from jaxtui.session.session import Session, session_replaced
 from tests.differential import support
 
 
@@ -27,19 +27,19 @@ def check(step):
             yield f"wrong value at {frame.place}"
 
 
-def show(pause):
-    stop, timeline = pause.stop, pause.stop.timeline
+def show(debugger):
+    stop, timeline = debugger.stop, debugger.stop.timeline
     if timeline:
         steps = map(timeline.moved_to, range(len(timeline.moments)))
         report(Counter(verdict for step in steps for verdict in check(step)))
-        pause.step_to(len(timeline.moments) - 1)
+        debugger.go_to_moment(len(timeline.moments) - 1)
         # The step out of the call passes over its later stops.
-        return Console(pause).run("until 99999") or Resume.CONTINUE
-    if any("cannot be stepped" in notice for notice in stop.notices):
+        return Console(debugger).run("until 99999") or Continue()
+    if any("could not be replayed" in notice for notice in stop.notices):
         report({f"refused: {stop.notices[0].partition(': ')[2][:70]}": 1})
-    elif stop.hit and pause.steps.records and stop.hit in (1, 2, 7, 30):
-        return Console(pause).run("n")
-    return Resume.CONTINUE
+    elif stop.hit and debugger.steps.records and stop.hit in (1, 2, 7, 30):
+        return Console(debugger).run("n")
+    return Continue()
 
 
 def report(counts):

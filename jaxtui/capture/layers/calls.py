@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,21 +10,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxtui.capture.layers.names import Names
-from jaxtui.capture.passing import Passing
-from jaxtui.capture.reports import report
-from jaxtui.engine.layers import Site
-from jaxtui.engine.variables.libraries import traits
-from jaxtui.jax_internals import arrays, tracing
-from jaxtui.jax_internals.gradient_tap import tap_gradients
-from jaxtui.link.log import warn_once
-from jaxtui.session import current_session, is_ignored
-from jaxtui.values.arrays import type_label
-from jaxtui.values.summary import Summary
-from jaxtui.values.text import error_text, printable
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.per_thread import PerThread
+from jaxtui.base.text import printable
+from jaxtui.capture.layers.names import ModuleNames
+from jaxtui.capture.passing import PassingTree
+from jaxtui.capture.statistics.reports import report
+from jaxtui.engine.memory.layers import ModuleCall
+from jaxtui.inspection.variables.libraries import traits
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.probes.gradient_tap import tap_gradients
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.session.session import current_session, is_ignored
+from jaxtui.stops.arrays import type_label
+from jaxtui.stops.summary import Summary
 
 _SUBJECT = "the recording of layers"
-_this_thread = threading.local()
+_outermost: "PerThread[_Outermost | None]" = PerThread(None)
 _serials = itertools.count()
 _outermost_names: dict[str, int] = {}
 
@@ -34,7 +35,7 @@ _outermost_names: dict[str, int] = {}
 class _Outermost:
     """What the modules share that one outermost call leads to."""
 
-    names: Names = field(default_factory=Names)
+    names: ModuleNames = field(default_factory=ModuleNames)
     running: list[tuple[Any, str]] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
     step: int = field(default_factory=lambda: next(_serials))
@@ -42,7 +43,7 @@ class _Outermost:
 
 def recorded_call(module: Any, path: tuple[str, ...] | None, run: Callable[[], Any]) -> Any:
     """`path` is given if the module knows its own."""
-    outermost = getattr(_this_thread, "outermost", None) or _Outermost()
+    outermost = _outermost.value or _Outermost()
     running = outermost.running
     is_super_call = running and running[-1][0] is module
     if is_super_call or is_ignored() or tracing.is_thrown_away():
@@ -54,18 +55,15 @@ def recorded_call(module: Any, path: tuple[str, ...] | None, run: Callable[[], A
     label = printable(f"{name} #{count}" if (count := outermost.calls[name]) > 1 else name)
     first = _outermost_names.setdefault(running[0][1] if running else name, len(_outermost_names))
     rank, depth = (first, outermost.calls.total()), len(running)
-    _this_thread.outermost = outermost
     running.append((module, name))
     try:
-        output = run()
+        with _outermost.set_to(outermost):
+            output = run()
     finally:
         running.pop()
-        _this_thread.outermost = outermost if running else None
-    try:
+    with faults_reported(f"record {label}"):
         return _tapped(output, rank, label, type(module).__name__, depth, outermost.step)
-    except Exception as error:
-        warn_once(f"could not record {label} ({error_text(error)}). The program goes on.")
-        return output
+    return output
 
 
 def _tapped(output: Any, rank: tuple[int, int], name: str, kind: str, depth: int, step: int) -> Any:
@@ -75,7 +73,7 @@ def _tapped(output: Any, rank: tuple[int, int], name: str, kind: str, depth: int
         return output
     first = floats[0]
     label = type_label(first.shape, first.dtype) + (f" +{len(floats) - 1}" if floats[1:] else "")
-    site = Site(next(_serials), rank, name, printable(kind), depth, label)
+    site = ModuleCall(next(_serials), rank, name, printable(kind), depth, label)
 
     def on_output(summary: Summary, device: int, launch: object) -> None:
         current_session().memory.layers.record_output(site, launch or step, device, summary)
@@ -84,7 +82,7 @@ def _tapped(output: Any, rank: tuple[int, int], name: str, kind: str, depth: int
         current_session().memory.layers.record_gradient(site, launch, device, summary)
 
     report(floats, on_output, _SUBJECT)
-    passing = Passing(output, leaves)
+    passing = PassingTree(output, leaves)
     traced = passing.stored(filter(arrays.is_tracer, floats))
     if not traced:
         return output

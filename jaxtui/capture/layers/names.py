@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from jaxtui.engine.variables.libraries import members, traits
-from jaxtui.values.running import locals_of, stack_from
-from jaxtui.values.source import is_library
+from jaxtui.base.live_frames import locals_of, stack_from
+from jaxtui.inspection.variables.libraries import members, traits
+from jaxtui.stops.source import is_library
 
 _MODULES = frozenset({"nnx.Module", "equinox.Module"})
 _MAX_DEPTH = 30
 
 
-class Names:
+class ModuleNames:
+    """Finds the path of each module that one outermost call leads to, such as `layers.1.attn`."""
+
     def __init__(self) -> None:
         self._contents: dict[int, tuple[Any, dict[int, tuple[str, Any]]]] = {}
 

@@ -16,16 +16,20 @@ from jaxtui.engine.commands import (
     stepping,
     stopping,
 )
-from jaxtui.engine.pause import CommandError, Pause, Resume
-from jaxtui.values.text import fit
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
+from jaxtui.engine.resume import Resume
+from jaxtui.render.spans import fit
 
 
 @dataclass(frozen=True)
 class Command:
+    """A row of the table. `run` parses the argument, and calls the `Debugger`."""
+
     names: tuple[str, ...]
     arguments: str
     summary: str
-    run: Callable[[Pause, str], Resume | None]
+    run: Callable[[Debugger, str], Resume | None]
 
     @property
     def usage(self) -> str:
@@ -36,18 +40,18 @@ class Command:
         return "EXPR" in self.arguments
 
 
-def _help(pause: Pause, argument: str) -> None:
+def _help(debugger: Debugger, argument: str) -> None:
     if argument and argument not in BY_NAME:
         raise CommandError(f"There is no command `{argument}`. `help` lists them.")
     commands = [BY_NAME[argument]] if argument else COMMANDS
     width = max(len(command.usage) for command in commands) + 2
-    pause.write([[*fit([(c.usage, "name")], width), (c.summary, "plain")] for c in commands])
+    debugger.write([[*fit([(c.usage, "name")], width), (c.summary, "plain")] for c in commands])
     if not argument:
-        pause.say("Any other line is Python. `!` in front of a line makes it Python.", "dim")
+        debugger.say("Any other line is Python. `!` in front of a line makes it Python.", "dim")
 
 
 def _command(
-    names: str, arguments: str, summary: str, run: Callable[[Pause, str], Resume | None]
+    names: str, arguments: str, summary: str, run: Callable[[Debugger, str], Resume | None]
 ) -> Command:
     return Command(tuple(names.split()), arguments, summary, run)
 

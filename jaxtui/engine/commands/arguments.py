@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 
-from jaxtui.engine.pause import CommandError, Pause
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
 
 
 def whole_number(argument: str, least: int, example: str, default: int | None = None) -> int:
@@ -19,9 +20,9 @@ def nothing(argument: str, command: str) -> None:
         raise CommandError(f"`{command}` takes no argument. For Python, start the line with `!`.")
 
 
-def write_or_ask(pause: Pause, path: str, write: Callable[[], None]) -> None:
+def write_or_ask(debugger: Debugger, path: str, write: Callable[[], None]) -> None:
     if os.path.lexists(path):
-        pause.say(f"{path} exists. Overwrite it? [y/N]", "notice")
-        pause.on_yes = write
+        debugger.say(f"{path} exists. Overwrite it? [y/N]", "notice")
+        debugger.on_yes = write
     else:
         write()

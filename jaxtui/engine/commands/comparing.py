@@ -6,34 +6,36 @@ from typing import Any
 
 import numpy as np
 
+from jaxtui.base.text import counted, number, printable, share
 from jaxtui.engine.commands.looking import run_python
-from jaxtui.engine.pause import CommandError, Pause
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
 from jaxtui.engine.scope import Scope
-from jaxtui.engine.variables.changes import ABSENT, leaf_differs, leaf_pairs
-from jaxtui.engine.variables.node import Node
+from jaxtui.inspection.numerics import chunks, stats
+from jaxtui.inspection.numerics.elements import exact_text
+from jaxtui.inspection.variables.changes import ABSENT, leaf_differs, leaf_pairs
+from jaxtui.inspection.variables.node import Node
 from jaxtui.jax_internals import arrays
-from jaxtui.values.arrays import Array, Missing, Sampled, flat
-from jaxtui.values.drawing.render import index_text, trouble, value_range
-from jaxtui.values.numerics import chunks, stats
-from jaxtui.values.numerics.elements import exact_text
-from jaxtui.values.stop import Unkept
-from jaxtui.values.summary import unravel
-from jaxtui.values.text import Line, counted, joined, lines_of, number, printable, share
+from jaxtui.render.rows import index_text, trouble, value_range
+from jaxtui.render.spans import Line, joined, lines_of
+from jaxtui.stops.arrays import Array, Missing, Sampled, flat
+from jaxtui.stops.stop import Unkept
+from jaxtui.stops.summary import unravel
 
 _MAX_LEAVES = 40
 
 
-def diff(pause: Pause, argument: str) -> None:
+def diff(debugger: Debugger, argument: str) -> None:
     expression, other = _operands(argument)
-    scope = pause.scope
+    scope = debugger.scope
     earlier, against = scope, f"`{other}`"
     if other is None:
-        frame, previous = pause.frame_before(pause.index), pause.previous
+        frame, previous = debugger.view.frame_before(debugger.view.index), debugger.previous()
         if frame is None or previous is None:
             raise CommandError(
                 "No earlier stop here holds this frame. `diff a, b` compares two values."
             )
-        earlier = Scope(frame, pause.interrupted, globals_moved_on=True)
+        earlier = Scope(frame, debugger.interrupted, globals_moved_on=True)
         against = ", ".join(previous.coordinates) or "the stop before"
 
     def compare() -> list[Line]:
@@ -49,9 +51,9 @@ def diff(pause: Pause, argument: str) -> None:
         rest += [f"{len(pairs) - len(found):,} unchanged"] if len(pairs) > len(found) else []
         return lines + (lines_of(", ".join(rest), "dim") if rest else [])
 
-    run_python(pause, argument if other is None else f"{expression}, {other}", compare)
+    run_python(debugger, argument if other is None else f"{expression}, {other}", compare)
     if other is None and (read := set(scope.globals_in(expression))):
-        pause.say(
+        debugger.say(
             f"({', '.join(sorted(read))}: a global, which earlier stops do not keep)", "notice"
         )
 

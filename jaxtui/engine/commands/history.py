@@ -1,16 +1,18 @@
 """The command that shows what `jaxtui.watch` has recorded."""
 
-from jaxtui.engine.pause import CommandError, Pause
-from jaxtui.values.drawing.curves import NO_CURVES, curve_lines
-from jaxtui.values.drawing.render import trouble, value_range
-from jaxtui.values.summary import Summary
-from jaxtui.values.text import Line, counted, joined, number, printable
+from jaxtui.base.text import counted, number, printable
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
+from jaxtui.render.curves import NO_CURVES, curve_lines
+from jaxtui.render.rows import trouble, value_range
+from jaxtui.render.spans import Line, joined
+from jaxtui.stops.summary import Summary
 
 _ROWS = 10
 
 
-def history(pause: Pause, argument: str) -> None:
-    curves = pause.live.curves
+def history(debugger: Debugger, argument: str) -> None:
+    curves = debugger.live.curves
     chosen = [curve for curve in curves if argument in ("", curve.name)]
     if not chosen:
         names = ", ".join(dict.fromkeys(curve.name for curve in curves))
@@ -27,10 +29,10 @@ def history(pause: Pause, argument: str) -> None:
             heading.append([(f"first NaN or inf in record {curve.first_trouble}", "trouble")])
         latest = curve.records[-_ROWS if argument else -1 :]
         chart = (
-            curve_lines(curve, min(pause.width, 72), 8)[1:] if argument and count > _ROWS else []
+            curve_lines(curve, min(debugger.width, 72), 8)[1:] if argument and count > _ROWS else []
         )
         rows = (_row(index, summary) for index, summary in enumerate(latest, count - len(latest)))
-        pause.write([joined(heading), *chart, *rows])
+        debugger.write([joined(heading), *chart, *rows])
 
 
 def _row(index: int, summary: Summary) -> Line:

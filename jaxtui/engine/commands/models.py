@@ -2,20 +2,25 @@
 
 from jaxtui.engine.commands.arguments import nothing
 from jaxtui.engine.commands.looking import MAX_TREE_ROWS, run_python
-from jaxtui.engine.models.outline import outline
-from jaxtui.engine.models.search import Variable, find_models, variables_of
-from jaxtui.engine.models.table import ModelTable
-from jaxtui.engine.pause import CommandError, Pause
-from jaxtui.engine.variables.node import Node
-from jaxtui.engine.variables.totals import Totals
-from jaxtui.values.drawing.tables import NO_LAYERS, NO_MODEL, layer_lines, model_lines
-from jaxtui.values.numerics.chunks import carry_on
-from jaxtui.values.text import Line, lines_of
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
+from jaxtui.inspection.models.outline import outline
+from jaxtui.inspection.models.search import FrameVariable, find_models, variables_of
+from jaxtui.inspection.models.table import ModelTable
+from jaxtui.inspection.numerics.chunks import carry_on
+from jaxtui.inspection.variables.node import Node
+from jaxtui.inspection.variables.totals import Totals
+from jaxtui.render.spans import Line, lines_of
+from jaxtui.render.tables import NO_LAYERS, NO_MODEL, layer_lines, model_lines
 
 
-def model(pause: Pause, argument: str) -> None:
+def model(debugger: Debugger, argument: str) -> None:
     def render() -> list[Line]:
-        table = _table_of(pause, argument) if argument else pause.model_table(pause.index)
+        table = (
+            _table_of(debugger, argument)
+            if argument
+            else debugger.view.model_table(debugger.view.index)
+        )
         entries = table.visible()
         if not entries:
             raise CommandError(f"`{argument}` is no tree of arrays." if argument else NO_MODEL)
@@ -23,23 +28,23 @@ def model(pause: Pause, argument: str) -> None:
             for node in entry.nodes:
                 table.tree.totals.summarize(node)
         rows = [table.row(*pair) for pair in entries[:MAX_TREE_ROWS]]
-        lines = model_lines(rows, table.titles, table.has_gradient, pause.width)
+        lines = model_lines(rows, table.titles, table.has_gradient, debugger.width)
         more = len(entries) - len(rows)
         return lines + (lines_of(f"⋯ {more:,} more. Name a part of it.", "dim") if more else [])
 
-    run_python(pause, argument, render)
+    run_python(debugger, argument, render)
 
 
-def layers(pause: Pause, argument: str) -> None:
+def layers(debugger: Debugger, argument: str) -> None:
     nothing(argument, "layers")
-    if not pause.stop.layers:
+    if not debugger.stop.layers:
         raise CommandError(NO_LAYERS)
-    pause.write(layer_lines(pause.stop.layers, pause.width))
+    debugger.write(layer_lines(debugger.stop.layers, debugger.width))
 
 
-def _table_of(pause: Pause, expression: str) -> ModelTable:
-    branch = outline(Node(expression, "model", pause.scope.evaluate(expression)), carry_on)
-    others = variables_of(pause.stop.frames, pause.frame, carry_on)
-    chosen = [Variable(branch)] if branch and not branch.node.is_array else []
+def _table_of(debugger: Debugger, expression: str) -> ModelTable:
+    branch = outline(Node(expression, "model", debugger.scope.evaluate(expression)), carry_on)
+    others = variables_of(debugger.stop.frames, debugger.frame, carry_on)
+    chosen = [FrameVariable(branch)] if branch and not branch.node.is_array else []
     others = [other for other in others if other.branch.node.name != expression]
     return ModelTable(find_models(chosen, others), Totals())

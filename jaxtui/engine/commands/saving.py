@@ -8,26 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from jaxtui.base.files import replacing
+from jaxtui.base.text import counted, size
 from jaxtui.engine.commands.arguments import write_or_ask
 from jaxtui.engine.commands.looking import run_python
-from jaxtui.engine.pause import CommandError, Pause
-from jaxtui.engine.variables.node import Node
-from jaxtui.engine.variables.totals import array_nodes
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
+from jaxtui.inspection.numerics.chunks import family, widened
+from jaxtui.inspection.variables.node import Node
+from jaxtui.inspection.variables.totals import array_nodes
 from jaxtui.jax_internals import arrays
-from jaxtui.values.arrays import Array, Missing
-from jaxtui.values.files import replacing
-from jaxtui.values.numerics.chunks import family, widened
-from jaxtui.values.text import Line, counted, lines_of, size
+from jaxtui.render.spans import Line, lines_of
+from jaxtui.stops.arrays import Array, Missing
 
 _ARGUMENTS = re.compile(r"""(.+?)\s+("[^"]+"|'[^']+'|[^\s"']+)""", re.S)
 
 
-def save(pause: Pause, argument: str) -> None:
+def save(debugger: Debugger, argument: str) -> None:
     match = _ARGUMENTS.fullmatch(argument)
     path = os.path.expanduser(shlex.split(match[2])[0]) if match else ""
     if not match or not path.endswith((".npy", ".npz")):
         raise CommandError("Expected an expression and a .npy or .npz file, as in `save x x.npy`.")
-    expression, scope = match[1], pause.scope
+    expression, scope = match[1], debugger.scope
 
     def write() -> list[Line]:
         named = _named_arrays(expression, scope.evaluate(expression))
@@ -50,7 +52,7 @@ def save(pause: Pause, argument: str) -> None:
         what = f"{counted(len(named), 'array')}, {size(os.path.getsize(path))},"
         return lines_of(f"Saved {what} to {os.path.abspath(path)}.{''.join(sorted(changed))}")
 
-    write_or_ask(pause, path, lambda: run_python(pause, expression, write))
+    write_or_ask(debugger, path, lambda: run_python(debugger, expression, write))
 
 
 def _named_arrays(expression: str, value: Any) -> dict[str, Array]:

@@ -1,39 +1,41 @@
 """Commands that move among the frames and list their source."""
 
+from jaxtui.base.text import printable
 from jaxtui.engine.commands.arguments import nothing, whole_number
-from jaxtui.engine.pause import CommandError, Pause
-from jaxtui.values.stop import Frame
-from jaxtui.values.text import Line, printable
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
+from jaxtui.render.spans import Line
+from jaxtui.stops.stop import Frame
 
 
-def up(pause: Pause, argument: str) -> None:
-    _move(pause, whole_number(argument, 1, "up 2", default=1), "At topmost frame.")
+def up(debugger: Debugger, argument: str) -> None:
+    _move(debugger, whole_number(argument, 1, "up 2", default=1), "At topmost frame.")
 
 
-def down(pause: Pause, argument: str) -> None:
-    _move(pause, -whole_number(argument, 1, "down 2", default=1), "At bottommost frame.")
+def down(debugger: Debugger, argument: str) -> None:
+    _move(debugger, -whole_number(argument, 1, "down 2", default=1), "At bottommost frame.")
 
 
-def where(pause: Pause, argument: str) -> None:
+def where(debugger: Debugger, argument: str) -> None:
     nothing(argument, "where")
-    for frame in reversed(pause.stop.frames):
-        pause.write([title(frame, frame is pause.frame)])
+    for frame in reversed(debugger.stop.frames):
+        debugger.write([title(frame, frame is debugger.frame)])
         text = frame.source.line(frame.lineno)
-        pause.say(f"    {'<no source>' if text is None else text.strip()}", "dim")
+        debugger.say(f"    {'<no source>' if text is None else text.strip()}", "dim")
 
 
-def list_source(pause: Pause, argument: str) -> None:
-    centre = whole_number(argument, 1, "list 40", default=pause.frame.lineno)
-    length = len(pause.frame.source.lines)
+def list_source(debugger: Debugger, argument: str) -> None:
+    centre = whole_number(argument, 1, "list 40", default=debugger.frame.lineno)
+    length = len(debugger.frame.source.lines)
     if argument and centre > length > 0:
         raise CommandError(f"The file has only {length} lines.")
-    pause.write(listing(pause.frame, centre - 5, centre + 5))
+    debugger.write(listing(debugger.frame, centre - 5, centre + 5))
 
 
-def list_function(pause: Pause, argument: str) -> None:
+def list_function(debugger: Debugger, argument: str) -> None:
     nothing(argument, "ll")
-    first, last = pause.frame.span or (1, len(pause.frame.source.lines))
-    pause.write(listing(pause.frame, first, last))
+    first, last = debugger.frame.span or (1, len(debugger.frame.source.lines))
+    debugger.write(listing(debugger.frame, first, last))
 
 
 def title(frame: Frame, is_current: bool = True) -> Line:
@@ -55,9 +57,14 @@ def listing(frame: Frame, first: int, last: int) -> list[Line]:
     return lines
 
 
-def _move(pause: Pause, steps: int, at_the_end: str) -> None:
-    index = max(0, min(pause.index + steps, len(pause.stop.frames) - 1))
-    if index == pause.index:
-        pause.say(at_the_end, "dim")
-    pause.index = index
-    pause.write([title(pause.frame), *listing(pause.frame, pause.frame.lineno, pause.frame.lineno)])
+def _move(debugger: Debugger, steps: int, at_the_end: str) -> None:
+    index = max(0, min(debugger.view.index + steps, len(debugger.stop.frames) - 1))
+    if index == debugger.view.index:
+        debugger.say(at_the_end, "dim")
+    debugger.view.index = index
+    debugger.write(
+        [
+            title(debugger.frame),
+            *listing(debugger.frame, debugger.frame.lineno, debugger.frame.lineno),
+        ]
+    )

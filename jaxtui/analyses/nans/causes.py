@@ -1,0 +1,150 @@
+"""Knows the usual ways to a NaN, and their fixes."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.analyses.nans.search import Link
+
+_WHERE = (
+    "`where` drops this value but not its gradient, which is 0 × NaN or 0 × inf. Make the operand"
+    " safe first: `safe = jnp.where(ok, x, 1.0)`, then `jnp.where(ok, f(safe), 0.0)`."
+)
+_ROOT = "The gradient of {} is infinite at zero. Add a small number under the root: `{}`."
+_ROOTS = {
+    "norm": "jnp.sqrt(jnp.sum(x**2) + 1e-12)",
+    "std": "jnp.sqrt(jnp.var(x) + 1e-12)",
+    "sqrt": "jnp.sqrt(x + 1e-12)",
+}
+_ARC = (
+    "The gradient of `arccos` or `arcsin` is infinite at 1 and -1. Keep the operand inside them:"
+    " `jnp.clip(x, -1 + 1e-6, 1 - 1e-6)`."
+)
+_REPEATED = (
+    "The gradient of `{}` divides by the differences of the {}, and two are equal. Add a little"
+    " noise to the matrix, or differentiate the values alone, without their vectors."
+)
+_SPECTRA = {"eigh": "eigenvalues", "svd": "singular values"}
+_MASKED_ROW = (
+    "A softmax row is fully masked: all of it is -inf. Mask with a large finite number, such as"
+    " `jnp.finfo(dtype).min`, or leave one entry of each row unmasked."
+)
+_LOG_OF_ZERO = (
+    "The log of zero is -inf, and its gradient is infinite. Stay in logs (`jax.nn.log_softmax`,"
+    " `log_sigmoid`, `jax.scipy.special.xlogy`), or add a small number."
+)
+_NARROW = (
+    "This is an overflow in {kind} precision: {dtype} ends at {limit:g}. Compute this step in"
+    " float32 or bfloat16, or scale its operands down."
+)
+_EXP = "The exponential overflows. Subtract the maximum first, or use `logsumexp` or `softplus`."
+_DOMAIN = "The operand of {} is out of its range. Clip it, or find out why it got there."
+_DIVISION = "This is a division by zero. Keep the divisor away from it: `x / jnp.maximum(d, 1e-9)`."
+_OUTSIDE = 'An index is out of bounds, and JAX fills in NaN. Fix it, or pass `mode="clip"`.'
+_DIVERGED = (
+    "The values have outgrown their dtype, as they do when training diverges. Lower the learning"
+    " rate, or clip the gradients."
+)
+_INDEFINITE = (
+    "The matrix is not positive definite. If rounding made it so, add to its diagonal:"
+    " `a + 1e-6 * jnp.eye(n)`."
+)
+_SINGULAR = "The matrix is singular, or nearly so. Add to its diagonal, or use `lstsq` or `pinv`."
+_FLOAT16_MAX = 65504
+_POWERS = ("pow", "integer_pow")
+_GROWING = ("mul", "add", "add_any", "dot_general", "square", "reduce_sum", *_POWERS)
+_LOGS = ("log", "log2")
+_RESTRICTED = (*_LOGS, "log1p", "sqrt", "rsqrt", "acos", "asin", "atanh", "acosh", "erf_inv")
+
+
+def is_masked_row(link: Link) -> bool:
+    """A softmax subtracts the row's maximum, which is then -inf too."""
+    return link.op.name == "sub" and all(term == -np.inf for term in link.terms)
+
+
+def is_slope(link: Link) -> bool:
+    """Whether the forward pass computes this only for the gradient of a root."""
+    return link.op.name == "div" and link.comes_from(1, "sqrt") and link.terms[0] == 0.5
+
+
+def hint(blamed: Link, links: Sequence[Link]) -> str:
+    """`links` lead from the birth to the output."""
+    backward = next((link for link in links if link.op.site.is_backward), None)
+    if backward and (found := _of_gradient(blamed, backward)):
+        return found
+    if blamed.result is None:  # It only hands on a constant, so its own ways to fail do not apply.
+        return ""
+    return _of_undefined(blamed) or _of_overflow(blamed)
+
+
+def _of_gradient(blamed: Link, backward: Link) -> str:
+    """A function that has a value at this point, but no slope."""
+    name, terms, zero = blamed.op.name, blamed.terms, _last_zero(blamed)
+    is_root = zero is not None and (name == "rsqrt" or blamed.comes_from(zero, "sqrt"))
+    is_root |= name == "pow" and zero == 0 and -1 < np.real(terms[1]) < 0
+    root = _part_of(blamed, *_ROOTS) or "sqrt"
+    if is_root and root != "sqrt":
+        return _ROOT.format(f"`{root}`", _ROOTS[root])
+    if backward.has_dropped_gradient:
+        return _WHERE
+    # JAX inlines these, so only the operand of their rsqrt(1 - x**2) gives them away.
+    if is_root and name == "rsqrt" and _feeds(blamed, 0, "acos", "asin", back=2):
+        return _ARC
+    if is_root:
+        return _ROOT.format("a square root", _ROOTS[root])
+    if _divides_by_zero(blamed) and (function := _part_of(blamed, *_SPECTRA)):
+        return _REPEATED.format(function, _SPECTRA[function])
+    return ""
+
+
+def _of_undefined(link: Link) -> str:
+    """An operation that has no finite result for these operands, in any dtype."""
+    name, zero = link.op.name, _last_zero(link)
+    if is_masked_row(link) or (name == "div" and _part_of(link, "softmax")):
+        return _MASKED_ROW
+    if zero is not None and (name in _LOGS or _feeds(link, zero, *_LOGS)):
+        return _LOG_OF_ZERO
+    if _divides_by_zero(link):
+        return _DIVISION
+    if name in _RESTRICTED or (name == "pow" and link.is_nan):
+        return _DOMAIN.format(f"`{name}`")
+    if name == "custom_linear_solve" and _part_of(link, "solve", "inv"):
+        return _SINGULAR
+    return {"cholesky": _INDEFINITE, "gather": _OUTSIDE}.get(name, "")
+
+
+def _of_overflow(link: Link) -> str:
+    name, dtype = link.op.name, link.value.dtype
+    limit = float(jnp.finfo(dtype).max)
+    # Some 8-bit types have no inf, and overflow to NaN.
+    has_overflowed = np.isinf(link.value) or name in (*_GROWING, "convert_element_type")
+    if limit <= _FLOAT16_MAX and has_overflowed and all(map(np.isfinite, link.terms)):
+        kind = "half" if dtype.itemsize == 2 else "low"
+        return _NARROW.format(kind=kind, dtype=dtype, limit=limit)
+    if name in ("exp", "expm1", "exp2"):
+        return _EXP
+    return _DIVERGED if np.isinf(link.value) and name in _GROWING else ""
+
+
+def _divides_by_zero(link: Link) -> bool:
+    if link.op.name in _POWERS:  # A power of zero is bad only with a negative exponent.
+        return bool(link.terms[0] == 0)
+    return link.op.name in ("div", "rem") and link.terms[1] == 0
+
+
+def _last_zero(link: Link) -> int | None:
+    return next((i for i in reversed(range(len(link.terms))) if link.terms[i] == 0), None)
+
+
+def _part_of(link: Link, *functions: str) -> str | None:
+    return next((function for function in functions if function in link.op.site.functions), None)
+
+
+def _feeds(link: Link, operand: int, *names: str, back: int = 0) -> bool:
+    """Whether such an operation takes the operand too, or what that was up to `back` steps ago."""
+    slot = link.op.inputs[operand]
+    earlier = itertools.islice(link.program.led_to(slot), back)
+    slots = {slot, *(one for ops in earlier for op in ops for one in op.inputs)}
+    return any(op.name in names and not slots.isdisjoint(op.inputs) for op in link.program.ops)

@@ -1,0 +1,74 @@
+"""`find_nan` and `stop_on_nan`: the search in one function, jitted or not."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxtui.analyses.nans import guard
+from jaxtui.analyses.nans.checker import CallHistory, NanChecker
+from jaxtui.analyses.nans.explain import Suspect, explain
+from jaxtui.analyses.nans.guard import Guarded
+from jaxtui.analyses.nans.outputs import bad_elements
+from jaxtui.base import progress
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.log import warn_once
+from jaxtui.capture.stack.callers import stop_in_callers
+from jaxtui.inspection.variables.mapper import ArrayMapper
+from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.eager_trace import is_recorded
+from jaxtui.jax_internals.hooks.launch_hook import unwatched
+from jaxtui.jax_internals.hooks.old_pmap import is_old_pmap
+from jaxtui.jax_internals.probes.probe import bind_probe
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.replay.eager_run import Function, check_is_function, name_of, run_eagerly
+from jaxtui.session.session import breakpoints_ignored, is_ignored
+from jaxtui.stops.origin import NanOrigin
+
+
+def find_nan(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> NanOrigin | None:
+    check_is_function(function, "find_nan")
+    if tracing.is_transformed():
+        raise TypeError("find_nan needs real arrays. Call it outside jit, vmap and grad.")
+    # A training step updates its modules, and must not fill the caller's with NaN.
+    args, kwargs = ArrayMapper(lambda array: array, copies_all=True)((tuple(args), dict(kwargs)))
+    with progress.shown(f"looking for a NaN in {name_of(function)}"):
+        with breakpoints_ignored():
+            run = run_eagerly(function, args, kwargs)
+        bad = {i: element for i, element in bad_elements(run.output_arrays).items() if element[1]}
+        found = explain(Suspect.of(run), bad, stop_in_callers()) if bad else None
+    return found.origin if found else None
+
+
+def stop_on_nan(function: Function) -> Function:
+    check_is_function(function, "stop_on_nan")
+    checker, history = NanChecker(infs=False), CallHistory()
+    is_jitted = hasattr(function, "lower") and not is_old_pmap(function)
+    guard.start()
+
+    @functools.wraps(function, updated=())
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if is_ignored() or is_recorded():
+            return function(*args, **kwargs)
+        if tracing.is_staging():
+            bind_probe(Guarded(checker), True, [])
+            return function(*args, **kwargs)
+        if is_jitted and not jax.config.values["jax_disable_jit"]:
+            with guard.guarding(checker), traced_apart("guard"):
+                return function(*args, **kwargs)
+        if tracing.is_transformed():
+            warn_once(
+                f"stop_on_nan cannot check {name_of(function)} under vmap or grad; wrap those."
+            )
+            return function(*args, **kwargs)
+        run = run_eagerly(function, args, kwargs)
+        with faults_reported("check this call"), unwatched():
+            results, arguments = run.output_arrays, list(run.inputs.values())
+            number, bad = checker.count(run.name), bad_elements(results)
+            checker.look_into(Suspect.of(run), number, bad, arguments, results, history)
+        return run.result
+
+    return guarded

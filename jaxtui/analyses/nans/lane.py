@@ -1,0 +1,57 @@
+"""Finds the `vmap` lane of an element. By the time of a replay, a lane is just some axis."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxtui.analyses.nans.search import Link
+from jaxtui.replay.recording.marks import invocation_of, tags_of
+from jaxtui.replay.recording.recording import Recording
+from jaxtui.replay.recording.snapshots import Cell
+from jaxtui.replay.walker.floats import is_float
+from jaxtui.stops.arrays import lane_index
+from jaxtui.stops.summary import Index
+
+_MAX_LOOKAHEAD = 50
+
+
+def lane_of(links: Sequence[Link], blamed: Link, recording: Recording, position: int) -> int | None:
+    """None if the value is the same in all lanes."""
+    entry = recording.entries[position]
+    candidates = _readings(blamed, entry.moment.batch)
+    # Axes of equal length are told apart by the lanes in which the line's results are bad, and
+    # by the rest of the trail, which stays in its lane for as long as it stays in the function.
+    for cell in _results(recording, position):
+        candidates = [at for at in candidates if _is_bad_in(cell, at)] or candidates
+    mapped_call = invocation_of(entry.snapshots[-1].line.tag)
+    for link in links:
+        if mapped_call in map(invocation_of, tags_of(link.op.site)):
+            others = _readings(link, entry.moment.batch)
+            candidates = [at for at in candidates if at in others] or candidates
+    return int(np.ravel_multi_index(candidates[0], entry.moment.batch)) if candidates else None
+
+
+def _readings(link: Link, sizes: tuple[int, ...]) -> list[Index]:
+    """The lanes that an index could stand for, leading axes first."""
+    choices = [[axis for axis, length in enumerate(link.shape) if length == size] for size in sizes]
+    return [
+        tuple(link.index[axis] for axis in axes)
+        for axes in itertools.product(*choices)
+        if len(set(axes)) == len(axes)
+    ]
+
+
+def _results(recording: Recording, position: int) -> list[Cell]:
+    """The bad arrays that the line at this position assigns."""
+    call = recording.entries[position].moment.call
+    later = itertools.islice(recording.entries, position + 1, position + _MAX_LOOKAHEAD)
+    entry = next((entry for entry in later if entry.moment.call == call), None)
+    bounds = (
+        [entry.snapshots[-1].variables[name] for name in entry.moment.troubled] if entry else []
+    )
+    return [c for bound in bounds for c in bound.cells if c and is_float(c.stored.contents)]
+
+
+def _is_bad_in(cell: Cell, at: Index) -> bool:
+    return not np.isfinite(np.asarray(cell.stored.contents)[lane_index(at, cell.mapped)]).all()

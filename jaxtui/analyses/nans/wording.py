@@ -1,0 +1,81 @@
+"""Puts the links of a trail into words."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtui.analyses.nans.dependence import ELEMENTWISE, MOVES
+from jaxtui.analyses.nans.search import Link
+from jaxtui.base.text import number
+from jaxtui.stops.summary import Index
+
+_SIGNS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%"}
+_MAX_LINES = 40
+
+
+def operation(link: Link) -> str:
+    """Such as `351.8 * 246.4 → inf (float16) at [6, 2]`."""
+    name, terms = link.op.name, [_number(term) for term in link.terms]
+    if name in ("pow", "integer_pow") and terms:  # -2 ** 0.5 would read as -(2 ** 0.5).
+        exponent = terms[1] if name == "pow" else str(link.op.params["y"])
+        formula = f"{_bracketed(terms[0])} ** {_bracketed(exponent)}"
+    elif name in _SIGNS and terms:
+        formula = f"{terms[0]} {_SIGNS[name]} {_bracketed(terms[1])}"
+    elif name == "convert_element_type":
+        formula = f"{terms[0]} as {link.value.dtype}"
+    elif name == "dot_general":
+        formula = f"dot(… + {' * '.join(terms)} + …)"
+    elif name in ELEMENTWISE and terms:
+        formula = f"{name}({', '.join(terms)})"
+    else:
+        formula = f"{name}(…, {terms[0]}, …)" if terms and name not in MOVES else name
+    return f"{formula} → {word_for(link.value)} ({link.value.dtype}){at(link.index)}"
+
+
+def word_for(value: Any) -> str:
+    return "NaN" if np.isnan(value) else "-inf" if np.real(value) < 0 else "inf"
+
+
+def at(index: Index) -> str:
+    return f" at {list(map(int, index))}" if index else ""
+
+
+def chain(links: Sequence[Link], line_of: Callable[[Link], tuple[str, int]]) -> list[str]:
+    """From the birth on: each operation that changed the value's kind, and else each line once."""
+
+    def where(link: Link) -> str:
+        filename, lineno = line_of(link)
+        iterations = "".join(f", iteration {iteration}" for iteration in link.iterations)
+        backward = ", backward" if link.op.site.is_backward else ""
+        return f"{os.path.basename(filename)}:{lineno}{backward}{iterations}"
+
+    rows: list[tuple[str, str]] = []
+    for (place, is_turning), group in itertools.groupby(
+        links, lambda link: (where(link), link.result is not None)
+    ):
+        if is_turning:
+            rows += [(place, operation(link)) for link in group]
+            continue
+        run = list(group)
+        names = [link.op.name for link in run if link.op.name not in MOVES] or [run[-1].op.name]
+        listed = list(dict.fromkeys(names))
+        through = ", ".join(listed[:5]) + (", …" if listed[5:] else "")
+        rows.append((place, f"{word_for(run[-1].value)} through {through}{at(run[-1].index)}"))
+    if len(rows) > _MAX_LINES:
+        half = _MAX_LINES // 2
+        rows[half:-half] = [("⋯", f"{len(rows) - 2 * half} more lines")]
+    width = max((len(place) for place, _ in rows), default=0)
+    return [f"{place:<{width}}  {text}" for place, text in rows]
+
+
+def _bracketed(term: str) -> str:
+    return f"({term})" if term.startswith("-") else term
+
+
+def _number(term: Any) -> str:
+    if np.iscomplexobj(term):
+        return f"{complex(term):.4g}"
+    return number(int(term) if np.asarray(term).dtype.kind in "iub" else float(term), 4)

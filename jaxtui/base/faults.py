@@ -1,0 +1,44 @@
+"""What happens at a fault in jaxtui itself, which must not end a run that may have taken days."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from jaxtui.base.log import log, warn_once
+from jaxtui.base.per_thread import PerThread
+from jaxtui.base.text import error_line
+
+_VARIABLE = "JAXTUI_DEBUG"
+programs_error: PerThread[int | None] = PerThread(None)
+"""The id of what a signal's handler has raised, wherever in our code the thread was just then."""
+raised: list["Fault"] = []
+"""For tests, since XLA or a helper thread may swallow even an exception."""
+
+
+class Fault(BaseException):
+    """Raised under JAXTUI_DEBUG=raise. It is no Exception, so that no outer handler takes it."""
+
+
+def report_fault(error: BaseException, task: str, tell: Callable[[str], None] = warn_once) -> None:
+    """Say in one line that we could not do `task`. `tell` may put the line elsewhere."""
+    if id(error) == programs_error.value:
+        raise error
+    line, level = f"could not {task} ({error_line(error)})", os.environ.get(_VARIABLE, "0")
+    if level not in ("", "0"):
+        log([f"jaxtui: fault: {line}", *"".join(traceback.format_exception(error)).splitlines()])
+    if level == "raise":
+        raised.append(Fault(line))
+        raise raised[-1] from error
+    tell(f"{line}. The program goes on without it.")
+
+
+@contextmanager
+def faults_reported(task: str, raising: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """A fault ends the block, and no more. `raising` is what the caller expects."""
+    try:
+        yield
+    except raising:
+        raise
+    except Exception as error:  # noqa: BLE001
+        report_fault(error, task)

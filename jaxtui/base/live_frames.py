@@ -1,0 +1,48 @@
+"""Reads the Python stack that is running."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+
+def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_generated(frame: FrameType) -> bool:
+    """Whether a library has written this function, as `dataclass` and `namedtuple` do."""
+    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+    is_method = code.co_name.startswith("__") and code.co_name != "__call__"
+    return code.co_filename.startswith("<") and (is_method or module.startswith("namedtuple_"))
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Copy a frame's variables, and leave no trace.
+
+    Before Python 3.13, reading `f_locals` leaves a dict in the frame. It would keep a step's old
+    parameters in device memory, and JAX would report the tracers in it as leaked.
+    """
+    view = frame.f_locals
+    variables = dict(view)
+    is_snapshot = type(view) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    # After a trace function has seen a frame, Python writes that dict back into it.
+    is_traced = sys.gettrace() is not None or frame.f_trace is not None
+    if (
+        is_snapshot and not is_traced and sys.getrefcount(view) <= 3
+    ):  # More, and the program holds its `locals()`.
+        view.clear()
+    return variables
+
+
+def is_running(filename: str, lineno: int) -> bool:
+    """Whether any thread is in the function that has this line."""
+    return any(
+        frame.f_code.co_filename == filename
+        and lineno in (at for *_, at in frame.f_code.co_lines())
+        for innermost in sys._current_frames().values()
+        for frame in stack_from(innermost)
+    )

@@ -1,0 +1,5 @@
+"""Where jaxtui itself is."""
+
+import os
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))

@@ -1,0 +1,79 @@
+"""Numbers, errors and the user's text as short strings that are safe to print."""
+
+import math
+import re
+import unicodedata
+
+# Controls, line separators, direction overrides and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Return one line that a terminal shows as it is and does not act on."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.expandtabs(4))
+
+
+def cell_width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(
+        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
+        for char in text
+    )
+
+
+def shorten(text: str, width: int) -> str:
+    if cell_width(text) <= width:
+        return text
+    text = text[:width]
+    while text and cell_width(text) >= width:
+        text = text[:-1]
+    return text + "…" if width > 0 else ""
+
+
+def number(value: float, digits: int = 3) -> str:
+    """Format briefly. Integers stay exact."""
+    if isinstance(value, int):
+        return str(int(value))
+    if math.isnan(value):
+        return "NaN"
+    if 10 ** (digits - 1) <= abs(value) < 1e5:
+        return f"{value:.0f}"
+    if 0 < abs(value) < 1e-3:
+        text = re.sub(r"\.?0*e", "e", f"{value:.{digits - 1}e}")
+    else:
+        text = f"{value:.{digits}g}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share(part: int, whole: int) -> str:
+    """A percentage that is 0 or 100 only if it is so exactly."""
+    if 0 < part < whole / 100:
+        return "<1%"
+    return f"{min(round(100 * part / whole), 99) if part < whole else 100}%"
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{number(count / 1024**power)} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
+
+
+def error_text(error: BaseException) -> str:
+    try:
+        message = error.msg if isinstance(error, SyntaxError) else str(error)
+    except Exception:  # noqa: BLE001  # The class is the program's.
+        message = "(its message could not be read)"
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def error_line(error: BaseException) -> str:
+    return error_text(error).splitlines()[0]
+
+
+def encodable(text: str, stream: object) -> str:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)

@@ -1,0 +1,90 @@
+"""Runs the user's code on a thread that can be interrupted and, failing that, left behind."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any, TypeVar
+
+from jaxtui.base.per_thread import PerThread
+
+T = TypeVar("T")
+HELPER_NAME = "jaxtui"
+_is_helper = PerThread(False)
+
+
+class _Abandoned(BaseException):
+    """Ends a helper thread that nobody waits for any more."""
+
+
+def is_helper() -> bool:
+    """Whether this thread is the debugger's, and not the program's."""
+    return _is_helper.value
+
+
+def is_exiting() -> bool:
+    """Whether the main thread is past the program's last line."""
+    return bool(getattr(threading, "_SHUTTING_DOWN", False))
+
+
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def spawn(work: Callable[[], object]) -> threading.Thread | None:
+    """Start a daemon thread. Python 3.12 refuses one during exit; the work is then done here."""
+
+    def run() -> None:
+        with _is_helper.set_to(True), suppress(_Abandoned):
+            work()
+
+    thread = threading.Thread(target=run, name=HELPER_NAME, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        run()
+        return None
+    return thread
+
+
+def can_spawn() -> bool:
+    return spawn(lambda: None) is not None
+
+
+def raise_in(thread: threading.Thread, error: type[BaseException] | None) -> None:
+    """Make a thread raise when it next runs Python; None takes that back."""
+    pending = ctypes.py_object(error) if error else None
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), pending)
+
+
+def run_aside(work: Callable[[], T], interrupted: Callable[[], bool]) -> T:
+    """Return what `work` returns, or raise KeyboardInterrupt as soon as `interrupted` says so."""
+    results: list[T] = []
+    errors: list[Any] = []
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:  # noqa: BLE001  # It is raised again in the caller.
+            errors.append(error)
+        done.set()
+
+    thread = spawn(run)
+    try:
+        while not done.wait(0.02):
+            if interrupted():
+                raise KeyboardInterrupt
+    finally:
+        # This ends a Python loop. A sleep or an XLA loop goes on, unheard.
+        if thread and not done.is_set():
+            raise_in(thread, _Abandoned)
+    if errors:
+        raise errors.pop()
+    return results[0]

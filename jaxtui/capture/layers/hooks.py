@@ -1,0 +1,110 @@
+"""`jaxtui.layers`: hooks the calls of NNX, Linen and Equinox modules. It imports none of them."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType, ModuleType
+from typing import Any
+
+from jaxtui.base.import_hooks import when_imported
+from jaxtui.base.per_thread import PerThread
+from jaxtui.jax_internals import hide_our_frames
+from jaxtui.jax_internals.needs import Part, works
+
+_is_in_block = PerThread(False)
+_everywhere = threading.Event()
+
+
+def record_everywhere() -> None:
+    _hook_libraries()
+    _everywhere.set()
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    import jax
+
+    from jaxtui.jax_internals.cache_keys import traced_apart
+
+    _hook_libraries()
+    with _is_in_block.set_to(True), traced_apart("layers"), jax.no_tracing(False):
+        yield
+
+
+@functools.cache
+def _hook_libraries() -> None:
+    when_imported("jax", lambda _: hide_our_frames())
+    when_imported("flax.nnx", _hook_subclasses)
+    when_imported("equinox", _hook_subclasses)
+    when_imported("flax.linen", _hook_linen)
+
+
+def _hook_subclasses(library: ModuleType) -> None:
+    """Neither library has a hook for calls, so each class's `__call__` is wrapped."""
+    base: Any = library.Module
+    own = vars(base).get("__init_subclass__")
+
+    def on_subclass(kind: Any, /, **keywords: Any) -> None:
+        (own.__get__(None, kind) if own else super(base, kind).__init_subclass__)(**keywords)
+        _wrap_call(kind)
+
+    type.__setattr__(base, "__init_subclass__", classmethod(on_subclass))
+    kinds = [base]
+    while kinds:
+        _wrap_call(kind := kinds.pop())
+        kinds += type.__subclasses__(kind)
+
+
+def _wrap_call(kind: type) -> None:
+    call = vars(kind).get("__call__")
+    # Equinox's transforms, such as `filter_jit`, return modules too.
+    is_machinery = kind.__module__.startswith(("equinox._", "equinox.internal"))
+    if is_machinery or not callable(call) or getattr(call, "is_hooked", False):
+        return
+    is_abstract = getattr(call, "__isabstractmethod__", False)
+    if is_abstract or isinstance(call, staticmethod) or not hasattr(call, "__get__"):
+        return
+
+    def hooked(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        method = call if type(call) is FunctionType else None
+        run = functools.partial(method, self) if method else call.__get__(self, type(self))
+        return _call(self, None, run, arguments, keywords)
+
+    functools.update_wrapper(hooked, call, updated=())
+    hooked.is_hooked = True  # type: ignore[attr-defined]
+    type.__setattr__(kind, "__call__", hooked)
+
+
+def _hook_linen(library: ModuleType) -> None:
+    """`intercept_methods` is for one thread and one block. This is the method that it serves."""
+    call_method = library.Module._call_wrapped_method
+
+    def hooked(self: Any, method: Any, arguments: Any, keywords: Any) -> Any:
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            return call_method(self, method, arguments, keywords)
+
+        is_call = getattr(method, "__name__", "") == "__call__" and self.scope is not None
+        if not (is_call and _is_on()) or self.is_initializing():
+            return run(*arguments, **keywords)
+        return _call(self, tuple(self.path), run, arguments, keywords)
+
+    library.Module._call_wrapped_method = hooked
+
+
+def _is_on() -> bool:
+    return _everywhere.is_set() or _is_in_block.value
+
+
+def _call(
+    module: Any,
+    path: tuple[str, ...] | None,
+    run: Callable[..., Any],
+    arguments: Any,
+    keywords: Any,
+) -> Any:
+    if not (_is_on() and works(Part.PROBES)):
+        return run(*arguments, **keywords)
+    from jaxtui.capture.layers.calls import recorded_call
+
+    return recorded_call(module, path, functools.partial(run, *arguments, **keywords))

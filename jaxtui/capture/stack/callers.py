@@ -1,0 +1,46 @@
+"""The stack of this thread as a stop, for what is shown once a call has returned or raised."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from jaxtui.base.live_frames import locals_of
+from jaxtui.capture import notices
+from jaxtui.capture.stack.frames import running_frame
+from jaxtui.inspection.variables.mapper import ArrayMapper
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.stack.callback import visible_frames
+from jaxtui.stops.source import is_library
+from jaxtui.stops.stop import Frame, Stop
+
+TRACED = "traced: it has no value yet"
+
+
+def stop_in_callers(results: Sequence[Any] = (), copies: Sequence[tuple[Any, Any]] = ()) -> Stop:
+    """`copies` has the arrays that the call was donated, each with a copy to show in its place."""
+    frames = tuple(map(frame_as_it_is, visible_frames(sys._getframe(), filter_frames=True)))
+    if kept := {id(donated): copy for donated, copy in copies}:
+        mapper = ArrayMapper(lambda array: kept.get(id(array), array))
+        frames = tuple(frame if frame.library else _mapped(frame, mapper) for frame in frames)
+    return Stop(frames, top=first_own(frames), device=notices.device_holding(results))
+
+
+def _mapped(frame: Frame, mapper: ArrayMapper) -> Frame:
+    variables = {name: mapper(value) for name, value in frame.variables.items()}
+    return replace(frame, locals={**frame.locals, **variables})
+
+
+def first_own(frames: Sequence[Frame]) -> int:
+    return next((index for index, frame in enumerate(frames) if not frame.library), 0)
+
+
+def frame_as_it_is(live: FrameType) -> Frame:
+    """A tracer shows as its value if it has one, and else as its shape and dtype."""
+    code = live.f_code
+    is_vast = is_library(code.co_filename) or code.co_name == "<module>"  # Half the heap, often.
+    untraced = functools.partial(arrays.untraced, why_not=TRACED)
+    mapper = untraced if is_vast else ArrayMapper(untraced)
+    return running_frame(live, {name: mapper(value) for name, value in locals_of(live).items()})

@@ -1,0 +1,112 @@
+"""A frame as it was traced, with a numbered slot wherever it held a tracer."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from types import FunctionType, MethodType
+from typing import Any
+
+import jax
+
+from jaxtui.base.objects import own_attributes
+from jaxtui.inspection.variables.mapper import ArrayMapper
+from jaxtui.inspection.variables.structure import Parts, function_parts, parts_of
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.provenance import is_gradient
+from jaxtui.jax_internals.probes.aside import detached
+from jaxtui.stops.arrays import Array, HostCopy, Missing
+from jaxtui.stops.stop import Frame
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slot(Missing):
+    """Stands in a template for the array that a probe gets at this position."""
+
+    position: int = 0
+    key_kind: Any = None
+    weak: bool = False
+    is_gradient: bool = False
+
+    @staticmethod
+    def of(array: Any, position: int, key_kind: Any = None) -> "Slot":
+        weak, shape = getattr(array, "weak_type", False), tuple(array.shape)
+        return Slot(
+            shape, array.dtype, "not captured", position, key_kind, weak, is_gradient(array)
+        )
+
+    def holding(self, contents: Array, sharding: str, lane_axes: tuple[bool, ...]) -> HostCopy:
+        return HostCopy.of(contents, self.weak, sharding, lane_axes, self.is_gradient)
+
+
+Fill = Callable[[Slot], Any]
+
+
+@dataclass(frozen=True)
+class Template:
+    """A frame that waits for its arrays. Each hit fills a copy."""
+
+    frame: Frame
+    slotted: dict[str, Any] = field(default_factory=dict)
+    """The variables that have slots. The others need no walk."""
+
+    def filled(self, mapper: ArrayMapper) -> Frame:
+        filled = {name: mapper(value) for name, value in self.slotted.items()}
+        return replace(self.frame, locals={**self.frame.locals, **filled})
+
+
+def filler(fill: Fill) -> ArrayMapper:
+    return ArrayMapper(lambda array: fill(array) if type(array) is Slot else array, closure_parts)
+
+
+class Slots:
+    """Collects the arrays that the probe is to take, each one once."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self._taken: dict[int, tuple[Any, Slot]] = {}
+
+    def take(self, array: Any, is_callers: bool = False) -> Slot:
+        if id(array) not in self._taken:
+            is_key = arrays.is_key(array)
+            slot = Slot.of(array, len(self.arrays), jax.random.key_impl(array) if is_key else None)
+            if is_callers:
+                self.arrays.append(detached(array))
+            else:
+                # A callback cannot take a key, and reading its bits does not count as a use.
+                self.arrays.append(jax.random.key_data(array) if is_key else array)
+            self._taken[id(array)] = array, slot
+        return self._taken[id(array)][1]
+
+
+def as_typed(slot: Slot, array: Any) -> Any:
+    return array if slot.key_kind is None else jax.random.wrap_key_data(array, impl=slot.key_kind)
+
+
+def closure_parts(value: Any) -> Parts | None:
+    """Look into functions too: a local one holds its frame's tracers."""
+    kind = type(value)
+    if kind is FunctionType:
+        if "<locals>" not in value.__code__.co_qualname:
+            return None
+        # JAX keeps a trace for as long as its function lives, so the trace must hold a copy.
+        return replace(function_parts(value, with_globals=False), mutable=True)
+    if kind is MethodType:
+        return Parts(
+            (0, 1),
+            (value.__func__, value.__self__),
+            lambda parts: MethodType(*parts),
+            mutable=False,
+        )
+    if kind is functools.partial:
+        return Parts(
+            (0, 1, 2),
+            (value.func, value.args, value.keywords),
+            lambda parts: functools.partial(parts[0], *parts[1], **parts[2]),
+            mutable=False,
+        )
+    if callable(value) and kind.__module__.startswith("jax"):
+        # A wrapper such as `jit` cannot be copied. The function inside it computes the same.
+        attributes = own_attributes(value)
+        inner: Sequence[Any] = [attributes["__wrapped__"]] if "__wrapped__" in attributes else []
+        return Parts((0,), inner, lambda parts: parts[0], mutable=False) if inner else None
+    return parts_of(value)

@@ -1,0 +1,1 @@
+"""Reduces arrays on their device, and sends the host a `Summary`. Start with `reports`."""

@@ -1,0 +1,277 @@
+"""The counts, range, mean and deviation of an array, reduced on the device to one small record.
+
+They agree with NumPy's in float64, though the device may have float32 only and no subnormal
+numbers: the range comes from the bits, and sums are of scaled distances from a first mean.
+"""
+
+import math
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.inspection.numerics import stats
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.summary import Spread, Summary
+
+WORDS = 17
+"""A record is this many uint32: the fields of `_Record`, of which the last five take two each."""
+_QUICK_FROM = 1 << 15
+_LARGEST = sys.float_info.max
+# By the dtype that an array is widened to: how low and high, the centre, and the sums are packed.
+_PACKINGS = {
+    "float32": ("f4x", "f4x", "f4x"),
+    "float64": ("d", "d", "d"),
+    "int32": ("i4x", "I4x", "f4x"),
+    "uint32": ("I4x", "I4x", "f4x"),
+    "int64": ("q", "Q", "d"),
+    "uint64": ("Q", "Q", "d"),
+}
+_LAYOUTS = [struct.Struct(f"<5I2i{e}{e}{c}{s}{s}") for e, c, s in _PACKINGS.values()]
+
+
+class _MomentWords(NamedTuple):
+    layout: Any
+    finite: Any
+    nan: Any
+    inf: Any
+    zeros: Any
+    range_exponent: Any
+    """Low and high are in units of this power of two."""
+    exponent: Any
+    """So are the rest in units of this one."""
+    low: Any
+    high: Any
+    centre: Any
+    """Near the mean. Of integers, its distance from `low`."""
+    total: Any
+    """The sum of the distances from the centre, and next that of their squares."""
+    squares: Any
+
+    def packed(self) -> Any:
+        words = [_bits(jnp.asarray(number).astype(jnp.int32)) for number in self[:7]]
+        for number in self[7:]:
+            halves = jax.lax.bitcast_convert_type(number, jnp.uint32)
+            words += [halves[0], halves[1]] if halves.ndim else [halves, jnp.zeros_like(halves)]
+        return jnp.stack(words)
+
+
+def moments(array: Any, counted: Any = True) -> Any:
+    """The record of the elements that `counted` selects. `merge` reads it."""
+    counted = jnp.broadcast_to(counted, array.shape)
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return _of_integers(widened(array), counted).packed()
+    is_nan = jnp.isnan(array) & counted
+    finite = jnp.isfinite(array) & counted
+    values, exponent = magnitudes(array, finite)
+    record = _of_floats(values, finite)
+    zeros, inf = _count(is_zero(array) & counted), _count(counted & ~finite & ~is_nan)
+    return record._replace(
+        nan=_count(is_nan),
+        inf=inf,
+        zeros=zeros,
+        range_exponent=exponent,
+        exponent=record.exponent + exponent,
+    ).packed()
+
+
+def quick_moments(array: Any) -> Any:
+    """The same. On a CPU, ordinary values skip the masks, which take most of the time.
+
+    A GPU fuses the masks, and would have to wait for the host to choose a branch.
+    """
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    if not is_float or not _QUICK_FROM <= array.size < 2**31 or jax.default_backend() != "cpu":
+        return moments(array)
+    values = widened(array)
+    low, high, mean = values.min(), values.max(), values.sum() / array.size
+    squares = ((values - mean) ** 2).sum()
+    zeros, least = _count_zeros(values), np.finfo(values.dtype).tiny
+    # In this range no square overflows, none that matters underflows, and the rounding of the mean
+    # is far below the deviation.
+    largest = jnp.maximum(-low, high)
+    is_ordinary = (largest > 1e-10) & (largest < 1e10) & (squares > 1e-6 * array.size * mean**2)
+    is_ordinary &= jax.lax.cond(
+        zeros > 0, lambda: (_magnitude_bits(values) - 1).min() >= _bits(least) - 1, lambda: True
+    )
+    layout = _layout_of(values)
+    record = _MomentWords(layout, array.size, 0, 0, zeros, 0, 0, low, high, mean, mean * 0, squares)
+    return jax.lax.cond(is_ordinary, record.packed, lambda: moments(array))
+
+
+def _count_zeros(values: Any) -> Any:
+    """XLA's CPU code is twice as fast without a comparison. It takes subnormal numbers for zero."""
+    if values.size > 1 << 24:  # A float32 cannot count further.
+        return _count(values == 0)
+    least = np.finfo(values.dtype).tiny
+    return values.size - (jnp.minimum(jnp.abs(values), least).sum() / least).astype(jnp.int32)
+
+
+def widened(array: Any) -> Any:
+    """The same real numbers, in 32 or 64 bits."""
+    if array.dtype == jnp.bfloat16:  # A conversion may flush its subnormal numbers.
+        return jax.lax.bitcast_convert_type(_bits(array).astype(jnp.uint32) << 16, jnp.float32)
+    if array.dtype.itemsize >= 4:
+        return array
+    return array.astype(jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int32)
+
+
+def magnitudes(array: Any, finite: Any) -> tuple[Any, Any]:
+    """Floats, widened, or the magnitudes of complex numbers; and the exponent of their unit."""
+    if not jnp.iscomplexobj(array):
+        return widened(array), 0
+    peak = jnp.maximum(_magnitude_bits(array.real), _magnitude_bits(array.imag))
+    exponent = exponent_of(jnp.where(finite, peak, 0).max(initial=0), array.real.dtype)
+    # Only the extremes need another unit, in which the smallest of the others would be lost.
+    limit = _exponent_limit(array.real.dtype)
+    exponent = jnp.where(exponent == limit, 1, jnp.where(exponent < -limit // 2, exponent, 0))
+    return jnp.hypot(scaled(array.real, exponent), scaled(array.imag, exponent)), exponent
+
+
+def is_zero(array: Any) -> Any:
+    if jnp.iscomplexobj(array):
+        # Two tests would be compiled into comparisons of floats, which take a subnormal for zero.
+        return _magnitude_bits(array.real) | _magnitude_bits(array.imag) == 0
+    values = widened(array)
+    return (_magnitude_bits(values) if values.dtype.kind == "f" else values) == 0
+
+
+def exponent_of(magnitude_bits: Any, dtype: Any) -> Any:
+    """A unit for floats up to this size, in which neither their sums nor their squares overflow."""
+    info, limit = np.finfo(dtype), _exponent_limit(dtype)
+    return ((magnitude_bits >> info.nmant).astype(jnp.int32) + info.minexp - 1).clip(-limit, limit)
+
+
+def scaled(values: Any, exponent: Any) -> Any:
+    """In units of 2**exponent, which is exact. A subnormal number is read as an integer."""
+    info, bits = np.finfo(values.dtype), _magnitude_bits(values)
+    steps = jnp.where(jnp.signbit(values), -1, 1) * bits.astype(values.dtype)
+    subnormal = steps * _power(info.minexp - info.nmant - exponent, values.dtype)
+    normal = values * _power(-exponent, values.dtype)
+    return jnp.where(bits < 1 << info.nmant, subnormal, normal)
+
+
+def octaves(values: Any) -> Any:
+    """For each float but zero, the exponent of the power of two at or below its magnitude."""
+    info, bits = np.finfo(values.dtype), _magnitude_bits(values)
+    width = info.bits - jax.lax.clz(bits).astype(jnp.int32)
+    field = (bits >> info.nmant).astype(jnp.int32)
+    return jnp.where(field > 0, field, width - info.nmant) + info.minexp - 1
+
+
+def extremes(values: Any, counted: Any) -> tuple[Any, Any]:
+    is_float = values.dtype.kind == "f"
+    keys = _in_order(_bits(values, "int")) if is_float else values
+    info = np.iinfo(keys.dtype)
+    least, most = (np.array(end, keys.dtype) for end in (info.min, info.max))
+    low = jnp.where(counted, keys, most).min(initial=most)
+    high = jnp.where(counted, keys, least).max(initial=least)
+    if not is_float:
+        return low, high
+    low, high = (jax.lax.bitcast_convert_type(_in_order(x), values.dtype) for x in (low, high))
+    return low, high
+
+
+def unit_of(low: Any, high: Any) -> Any:
+    return exponent_of(jnp.maximum(_magnitude_bits(low), _magnitude_bits(high)), low.dtype)
+
+
+def distances(values: Any, start: Any) -> Any:
+    """Of integers from one that is not greater. Unsigned subtraction cannot overflow."""
+    return _bits(values) - _bits(start)
+
+
+def float_like(values: Any) -> Any:
+    return np.dtype(f"f{values.dtype.itemsize}")
+
+
+def _of_floats(values: Any, finite: Any) -> _MomentWords:
+    count, (low, high) = _count(finite), extremes(values, finite)
+    exponent = unit_of(low, high)
+    numbers = scaled(values, exponent)
+    mean = jnp.where(finite, numbers, 0).sum() / jnp.maximum(count, 1).astype(values.dtype)
+    centre = mean.clip(scaled(low, exponent), scaled(high, exponent))
+    apart = jnp.where(finite, numbers - centre, 0)
+    sums = apart.sum(), (apart**2).sum()
+    return _MomentWords(_layout_of(values), count, 0, 0, 0, 0, exponent, low, high, centre, *sums)
+
+
+def _of_integers(values: Any, counted: Any) -> _MomentWords:
+    count, (low, high), real = _count(counted), extremes(values, counted), float_like(values)
+    above = distances(values, low)
+    mean = jnp.where(counted, above, 0).astype(real).sum() / jnp.maximum(count, 1).astype(real)
+    centre = jnp.minimum(jnp.round(mean).astype(above.dtype), distances(high, low))
+    apart = jnp.where(above < centre, -(centre - above).astype(real), (above - centre).astype(real))
+    apart = jnp.where(counted, apart, 0)
+    zeros, sums = _count(counted & (values == 0)), (apart.sum(), (apart**2).sum())
+    return _MomentWords(_layout_of(values), count, 0, 0, zeros, 0, 0, low, high, centre, *sums)
+
+
+def summaries(records: Array) -> list[Summary]:
+    """Read records on the host. The compiled step waits, and NumPy would take ten times as long."""
+    data = records.astype("<u4", copy=False).tobytes()
+    starts = range(0, len(data), 4 * WORDS)
+    return [_summary(_MomentWords(*_LAYOUTS[data[at]].unpack_from(data, at))) for at in starts]
+
+
+def merge(records: Sequence[Array]) -> Summary:
+    """Combine the records of chunks, or of the leaves of a pytree."""
+    return stats.combined([summary for some in records for summary in summaries(some)])
+
+
+def _summary(record: _MomentWords) -> Summary:
+    spread = None
+    if count := record.finite:
+        low, high, shift = record.low, record.high, record.total / count
+        deviation = math.sqrt(max(record.squares / count - shift**2, 0))
+        if isinstance(low, int):
+            mean = low + record.centre + shift
+        else:
+            low, high = (_times_power(end, record.range_exponent) for end in (low, high))
+            mean = _times_power(record.centre + shift, record.exponent)
+            deviation = _times_power(deviation, record.exponent)
+        spread = Spread(low, high, min(max(mean, low), high), deviation, record.zeros)
+    elements = count + record.nan + record.inf
+    return Summary(1, elements, nan=record.nan, inf=record.inf, spread=spread)
+
+
+def _times_power(number: float, exponent: int) -> float:
+    """A complex number's magnitude may be beyond the largest float, as on the host."""
+    return max(min(number * 2.0**exponent, _LARGEST), -_LARGEST)
+
+
+def _count(mask: Any) -> Any:
+    return mask.sum(dtype=jnp.int32)
+
+
+def _bits(values: Any, kind: str = "uint") -> Any:
+    return jax.lax.bitcast_convert_type(values, f"{kind}{8 * values.dtype.itemsize}")
+
+
+def _magnitude_bits(values: Any) -> Any:
+    return _bits(values) << 1 >> 1
+
+
+def _in_order(bits: Any) -> Any:
+    """Turns a float's bits into an integer that sorts as the float does, and back again."""
+    return jnp.where(bits < 0, bits ^ np.array(np.iinfo(bits.dtype).max, bits.dtype), bits)
+
+
+def _power(exponent: Any, dtype: Any) -> Any:
+    """2**exponent, or 0 if that is subnormal."""
+    info = np.finfo(dtype)
+    field = jnp.maximum(exponent - info.minexp + 1, 0).astype(f"int{info.bits}")
+    return jax.lax.bitcast_convert_type(field << info.nmant, dtype)
+
+
+def _exponent_limit(dtype: Any) -> int:
+    """Both 2**limit and 2**-limit are normal numbers, with room to spare."""
+    return int(np.finfo(dtype).maxexp) - 28
+
+
+def _layout_of(values: Any) -> int:
+    return list(_PACKINGS).index(values.dtype.name)

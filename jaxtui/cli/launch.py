@@ -1,0 +1,82 @@
+"""Runs a script or a module in this process, as `python` would."""
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from traceback import walk_tb
+from types import ModuleType, TracebackType
+
+from jaxtui.base import workers
+from jaxtui.jax_internals.needs import Part, works
+from jaxtui.session.planting import planter
+
+
+def run_module(name: str, arguments: list[str]) -> None:
+    _become(["-m", *arguments], os.getcwd())
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def run_script(script: str, arguments: list[str]) -> None:
+    path = os.path.join(os.getcwd(), script)
+    if pkgutil.get_importer(path) is not None:  # A folder or a zip file.
+        _become([script, *arguments], path, even_if_safe=True)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        return
+    main = _become([script, *arguments], os.path.dirname(os.path.realpath(path)))
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    code, _ = planter.compile_file(loader.get_data(path), path, "__main__")
+    exec(code, vars(main))
+
+
+def _become(argv: list[str], first_path: str, even_if_safe: bool = False) -> ModuleType:
+    sys.argv[:] = argv
+    if not sys.flags.safe_path:
+        sys.path[0] = first_path
+    elif even_if_safe:
+        sys.path.insert(0, first_path)
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    # The old module stays referenced: the functions that are running now need its globals.
+    sys.modules["jaxtui.__launcher__"], sys.modules["__main__"] = sys.modules["__main__"], main
+    return main
+
+
+def report_errors(post_mortem: bool) -> None:
+    """An uncaught exception is printed without our frames, and perhaps after a stop."""
+    show = sys.excepthook
+
+    def show_the_programs_part(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt) and workers.has_quit:
+            raise SystemExit(0)
+        entry = traceback
+        while entry and entry.tb_frame.f_globals is not globals():
+            entry = entry.tb_next
+        if entry:
+            traceback = entry.tb_next
+            if traceback and traceback.tb_frame.f_code is planter.compile_file.__code__:
+                traceback = None  # A syntax error in the script.
+        try:
+            if (
+                post_mortem
+                and isinstance(error, Exception)
+                and _has_run(traceback)
+                and works(Part.STOPS)
+            ):
+                from jaxtui.capture.post_mortem import show_uncaught
+
+                show_uncaught(error.with_traceback(traceback))
+        finally:
+            show(kind, error.with_traceback(traceback), traceback)
+
+    sys.excepthook = show_the_programs_part
+
+
+def _has_run(traceback: TracebackType | None) -> bool:
+    """False if Python could not even load the program."""
+    return any(not f.f_code.co_filename.startswith("<frozen ") for f, _ in walk_tb(traceback))

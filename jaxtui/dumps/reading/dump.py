@@ -1,0 +1,152 @@
+"""Reads a dump back into a `Stop`. Nothing in it is imported, unpickled or evaluated."""
+
+import functools
+import importlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxtui.dumps.container import Container, DumpError
+from jaxtui.dumps.fields import checked, from_json, read_as
+from jaxtui.dumps.reading.values import Lane, ValueReader
+from jaxtui.stops.source import Source
+from jaxtui.stops.stop import Frame, Lanes, Moment, Stop, StopKind, Timeline
+from jaxtui.stops.summary import unravel
+
+
+@dataclass(frozen=True)
+class DumpLabel:
+    """What a list of dumps needs to know about each."""
+
+    header: str
+    place: str
+    site: str
+    """The same for the stops of one breakpoint, in any process."""
+    time: float
+    hit: int | None = None
+    process: int | None = None
+    processes: int = 1
+    job: str = ""
+    """The same for the processes of one job."""
+    host: str = ""
+    pid: int = 0
+    program: str = ""
+    jax: str = ""
+
+
+class Dump:
+    """One file. Opening it reads only its label."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._container = Container(path)
+        self.path = self._container.path
+        with self._container.refusing():
+            self.label = from_json(DumpLabel, self._container.label)
+            if not 0 <= self.label.time < 1e11:
+                raise ValueError("its time is no time")
+
+    def check_all(self) -> None:
+        with self._container.refusing():
+            self._container.check_arrays(math.inf)
+
+    def stop(self, checks_at_once: bool = False) -> Stop:
+        """With `checks_at_once`, a variable's large arrays are checked when it is looked up.
+
+        Without, whoever reads one must ask `is_damaged`, and the variables are built now.
+        """
+        with self._container.refusing():
+            stop = _Stops(self._container, checks_at_once).main()
+            for frame in () if checks_at_once else stop.frames:
+                dict(frame.locals), dict(frame.globals)
+        importlib.import_module("jaxtui.dumps.reading.in_jax")
+        return stop
+
+
+class _Stops:
+    def __init__(self, container: Container, checks_at_once: bool) -> None:
+        self._container = container
+        self._document = document = container.document()
+        self._table = ValueReader(container, checked(list, document["values"]), checks_at_once)
+        self._frame = functools.cache(self._read_frame)
+        self._source = functools.cache(self._read_source)
+
+    def main(self) -> Stop:
+        entry, timeline = self._document["stop"], None
+        if recording := self._document.get("recording"):
+            moments = read_as(Sequence[Moment], recording["moments"])
+            timeline = from_json(Timeline, recording, moments=moments, stop_at=self._at)
+            if len(moments) != len(recording["stops"]):
+                raise ValueError("its recording has moments without stops")
+            for position in (timeline.position, timeline.first_trouble or 0):
+                _at(moments, position)
+        return self._stop(entry, timeline)
+
+    def _at(self, position: int) -> Stop:
+        """A stop of the recording has only the fields in which it differs from the main one."""
+        entry = self._document["recording"]["stops"][position]
+        with self._container.refusing():
+            return self._stop(self._document["stop"] | entry, None)
+
+    def _stop(self, entry: dict[str, Any], timeline: Timeline | None) -> Stop:
+        numbers = read_as(tuple[int, ...], entry["frames"])
+        lanes = self._lanes(entry["lanes"], numbers) if entry.get("lanes") else None
+        frames = lanes.frames_in(lanes.selected) if lanes else self._frames(numbers, None)
+        stop = from_json(
+            Stop, entry, frames=tuple(frames), lanes=lanes, edit=None, timeline=timeline,
+            kind=_kind_of(entry),
+        )  # fmt: skip
+        _at(stop.frames, stop.top)
+        # Line mode evaluates the pair, and only a name is sure to run nothing.
+        return stop if all(map(str.isidentifier, stop.pair or ())) else replace(stop, pair=None)
+
+    def _lanes(self, entry: dict[str, Any], numbers: tuple[int, ...]) -> Lanes:
+        def frames_in(lane: int | None) -> Iterator[Frame]:
+            if entry["stacked"]:
+                return self._frames(numbers, None if lane is None else unravel(lane, lanes.shape))
+            if lane != lanes.selected:
+                raise DumpError(f"This dump has lane {lanes.selected} only.")
+            return self._frames(numbers, None)
+
+        lanes = from_json(Lanes, entry, frames_in=frames_in)
+        if min(lanes.shape) < 1 or not lanes.matching:
+            raise ValueError("it has no lanes to show")
+        for lane in (*lanes.matching, lanes.selected or 0):
+            _at(range(math.prod(lanes.shape)), lane)
+        return lanes
+
+    def _frames(self, numbers: tuple[int, ...], lane: Lane) -> Iterator[Frame]:
+        with self._container.refusing():
+            return iter([self._frame(number, lane) for number in numbers])
+
+    def _read_frame(self, number: int, lane: Lane) -> Frame:
+        entry = _at(self._document["frames"], number)
+        return from_json(
+            Frame,
+            entry,
+            locals=self._table.variables(entry["locals"], lane),
+            globals=self._table.variables(_at(self._document["globals"], entry["globals"]), lane),
+            source=self._source(entry["source"]),
+        )
+
+    def _read_source(self, number: int) -> Source:
+        entry = _at(self._document["sources"], number)
+        lines = tuple(checked(str, line) for line in checked(list, entry["lines"]))
+        return from_json(Source, entry, lines=lines)
+
+
+def _kind_of(entry: dict[str, Any]) -> StopKind:
+    """The first release saved none, so its wording has to tell. A later one may have more kinds."""
+    if (kind := entry.get("kind")) in list(StopKind):
+        return StopKind(kind)
+    word = checked(str, entry.get("reason", "")).lower().partition(" ")[0]
+    return (
+        StopKind.NONFINITE if word in ("nan", "inf", "-inf", "nonfinite") else StopKind.BREAKPOINT
+    )
+
+
+def _at(items: Sequence[Any], position: Any) -> Any:
+    if not 0 <= checked(int, position) < len(items):
+        raise ValueError("it refers to a part that it does not have")
+    return items[position]

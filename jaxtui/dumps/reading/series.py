@@ -1,0 +1,134 @@
+"""Several dumps in order, with those of one stop in several processes side by side."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from jaxtui.base.text import printable
+from jaxtui.dumps.container import SUFFIX, DumpError
+from jaxtui.dumps.reading.dump import Dump, DumpLabel
+from jaxtui.stops.stop import Stop
+
+
+@dataclass(frozen=True, eq=False)
+class SeriesItem:
+    path: str
+    label: DumpLabel
+
+    @property
+    def run(self) -> tuple[str, int]:
+        return self.label.host, self.label.pid
+
+
+class DumpSeries:
+    """The dumps that `jaxtui open` or `jaxtui show` was given. Each is read when it is asked for."""
+
+    def __init__(self, paths: Iterable[str], warn: Callable[[str], None]) -> None:
+        """A file that is named must be a dump. One in a folder is passed over with a warning."""
+        items = []
+        for path in paths:
+            items += (
+                _in_folder(path, warn)
+                if os.path.isdir(path)
+                else [SeriesItem(path, Dump(path).label)]
+            )
+        self.groups = _grouped(items)
+        self.items = [item for group in self.groups for item in group]
+        self.stop = functools.lru_cache(maxsize=4)(self._read)
+
+    @property
+    def opening_position(self) -> int:
+        """The first stop of the latest run: a folder may hold those of last week too."""
+        run = max(self.items, key=lambda item: item.label.time).run
+        group = next(group for group in self.groups if any(item.run == run for item in group))
+        return self.items.index(group[0])
+
+    def before(self, position: int) -> int | None:
+        """The dump that the same process saved last at the same breakpoint."""
+        this = self.items[position]
+        earlier = [
+            (item.label.time, index)
+            for index, item in enumerate(self.items)
+            if (item.run, item.label.site) == (this.run, this.label.site)
+            and item.label.time < this.label.time
+        ]
+        return max(earlier)[1] if earlier else None
+
+    def listing(self, position: int | None = None) -> list[str]:
+        lines, number, width = [], 0, len(str(len(self.items)))
+        for group in self.groups:
+            label = group[0].label
+            if label.process is not None:
+                hit = "" if label.hit is None else f", hit {label.hit}"
+                lines.append(f"{label.place}{hit}, in {_processes(group)}:")
+            for item in group:
+                marker, number = "*" if number == position else " ", number + 1
+                header = item.label.header.removeprefix("Stopped at ")
+                lines.append(f"{marker} {number:>{width}}  {_when(item.label)}  {header}")
+        return lines
+
+    def origin(self, position: int) -> str:
+        item = self.items[position]
+        which = f"Dump {position + 1} of {len(self.items)}" if self.items[1:] else "A dump"
+        group = next(group for group in self.groups if item in group)
+        peers = f" This stop was saved in {_processes(group)}." if group[1:] else ""
+        return f"{which}, saved {_when(item.label)} on {item.label.host}.{peers}"
+
+    def _read(self, position: int) -> Stop:
+        stop = Dump(self.items[position].path).stop()
+        hint = " `stop` lists the dumps." if self.items[1:] else ""
+        return replace(stop, notices=(*stop.notices, self.origin(position) + hint))
+
+
+def _in_folder(folder: str, warn: Callable[[str], None]) -> list[SeriesItem]:
+    try:
+        names = sorted(name for name in os.listdir(folder) if name.endswith(SUFFIX))
+    except OSError as error:
+        raise DumpError(printable(f"{folder} cannot be read: {error.strerror}.")) from None
+    items = []
+    for name in names:
+        path = os.path.join(folder, name)
+        try:
+            items.append(SeriesItem(path, Dump(path).label))
+        except DumpError as error:
+            warn(str(error))
+    if not items:
+        raise DumpError(printable(f"{folder} holds no {SUFFIX} file that can be opened."))
+    return items
+
+
+def _grouped(items: list[SeriesItem]) -> list[list[SeriesItem]]:
+    """The Nth dump that each process of a job saved at one hit of a breakpoint is one stop.
+
+    There are several if a process has several devices, or if the job was run again.
+    """
+    groups: list[list[SeriesItem]] = []
+    by_stop: dict[object, list[list[SeriesItem]]] = {}
+    for item in sorted(items, key=lambda item: item.label.time):
+        label = item.label
+        candidates = by_stop.setdefault((label.job, label.processes, label.site, label.hit), [])
+        # A process that begins a new run must not fill a gap that the run before has left.
+        if any(
+            i.label.process == label.process and i.run != item.run for g in candidates for i in g
+        ):
+            candidates.clear()
+        free = (g for g in candidates if all(i.label.process != label.process for i in g))
+        if (group := next(free, None)) is None:
+            groups.append(group := [])
+            candidates.append(group)
+        group.append(item)
+    return [sorted(group, key=lambda item: item.label.process or 0) for group in groups]
+
+
+def _processes(group: list[SeriesItem]) -> str:
+    total = group[0].label.processes
+    if len(group) == total:
+        return f"all {total} processes"
+    numbers = ", ".join(str(item.label.process) for item in group[:12]) + ", …" * (len(group) > 12)
+    return f"process{'es' * (len(group) > 1)} {numbers} of {total}"
+
+
+def _when(label: DumpLabel) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(label.time))

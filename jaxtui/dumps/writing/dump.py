@@ -1,0 +1,64 @@
+"""Saves a stop as a dump."""
+
+import os
+import socket
+import sys
+import time
+import zlib
+
+import jax
+
+from jaxtui.base.files import replacing
+from jaxtui.dumps import container
+from jaxtui.dumps.fields import to_json
+from jaxtui.dumps.reading.dump import DumpLabel
+from jaxtui.dumps.writing.document import Document
+from jaxtui.dumps.writing.members import ArrayMembers
+from jaxtui.jax_internals.processes import this_process
+from jaxtui.stops.stop import Stop
+
+_SPARE_BYTES = 8192
+
+
+class NoRoom(Exception):
+    """The dump would be too large even without its arrays."""
+
+
+def write_dump(stop: Stop, path: str, room: int | None = None, all_lanes: bool = True) -> int:
+    """Return how many arrays were left out to stay within `room` bytes.
+
+    Flatten functions and reprs of the user's are run, so call this on the workbench.
+    """
+    label = to_json(_label(stop))
+    for_arrays = limit = sys.maxsize if room is None else room
+    while True:
+        store = ArrayMembers(for_arrays)
+        document = container.packed(Document(store, all_lanes).of(stop))
+        rest = len(zlib.compress(document, 1)) + len(container.packed(label)) + _SPARE_BYTES
+        if store.used + rest <= limit:
+            break
+        for_arrays = min(for_arrays - _SPARE_BYTES, limit - rest - _SPARE_BYTES)
+        if not store.used or rest > limit:
+            raise NoRoom
+    with replacing(path, 0o600) as file:
+        container.write(file, label, document, store.members)
+    return store.left_out
+
+
+def _label(stop: Stop) -> DumpLabel:
+    process, place = this_process(), stop.place
+    site = [os.path.basename(place.filename), place.lineno, stop.name, stop.backward]
+    return DumpLabel(
+        header=stop.header[:10_000],
+        place=place.place[:10_000],
+        site=":".join(map(str, site))[:10_000],
+        time=time.time(),
+        hit=stop.hit,
+        process=stop.process,
+        processes=process.count,
+        job=f"{process.coordinator} {os.environ.get('SLURM_JOB_ID', '')}".strip(),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        program=next(iter(getattr(sys, "argv", ())), "")[:10_000],
+        jax=jax.__version__,
+    )

@@ -1,0 +1,264 @@
+"""Takes values apart into a dump's table, in which each is stored once, after its parts."""
+
+import json
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from jaxtui.base.objects import own_attributes
+from jaxtui.base.text import shorten
+from jaxtui.base.threads import run_aside
+from jaxtui.dumps.container import MAX_NESTING
+from jaxtui.dumps.writing.members import ArrayMembers
+from jaxtui.inspection.variables import libraries
+from jaxtui.inspection.variables.structure import Parts, safe_repr
+from jaxtui.jax_internals import arrays
+from jaxtui.stops.arrays import HostCopy, Sampled
+from jaxtui.stops.records import Opaque, is_record
+
+_MAX_ITEMS = 100_000
+_MAX_PARTS_OF_VARIABLE = 300_000
+_MAX_ENTRIES = 1_000_000
+_MAX_TEXT = 1 << 20
+_MAX_DESCRIPTION = 1000
+_REPR_SECONDS = 3.0
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_BOOKKEEPING = re.compile(r"__|_[a-z]+__|_mapping$")
+
+
+Route = tuple[int, ...]
+"""The positions that lead from a variable to one of its parts."""
+
+
+@dataclass(frozen=True)
+class ValuePath:
+    """Where a value is in its frame. It names the value's member, and finds it in other lanes."""
+
+    path: str
+    is_in_focus: bool
+    lanes: Callable[[Route, Any], dict[str, Any]] | None = None
+    route: Route = ()
+
+    def at(self, key: object, position: int | None) -> "ValuePath":
+        """With no position it is a setting, which is the same in all lanes."""
+        step = key if type(key) is str or (type(key) is int and abs(key) < 1 << 63) else "_"
+        path, lanes = f"{self.path}.{step}"[:200], None if position is None else self.lanes
+        return ValuePath(path, self.is_in_focus, lanes, (*self.route, position or 0))
+
+
+class _TooLargeToSave(BaseException):
+    """No Exception, which would be taken for a fault in the user's flatten function."""
+
+
+class ValueWriter:
+    """Builds the table of values. Each method returns a position in it."""
+
+    def __init__(self, store: ArrayMembers) -> None:
+        self.entries: list[Any] = []
+        self._store = store
+        self._heights: list[int] = []
+        # Holding a value keeps its id from being used again.
+        self._by_identity: dict[int, tuple[Any, int]] = {}
+        self._by_content: dict[str, int] = {}
+        self._open: set[int] = set()
+        self._parts = self._text_length = 0
+        self._repr_seconds = _REPR_SECONDS
+
+    def has(self, value: Any) -> bool:
+        return id(value) in self._by_identity
+
+    def variable(self, value: Any, where: ValuePath) -> int:
+        identities, contents = len(self._by_identity), len(self._by_content)
+        entries, members, self._parts = len(self.entries), len(self._store.members), 0
+        try:
+            return self._add(value, where)
+        except _TooLargeToSave:
+            del self.entries[entries:], self._heights[entries:]
+            self._store.keep_first(members)
+            while len(self._by_identity) > identities:
+                self._by_identity.popitem()
+            while len(self._by_content) > contents:
+                self._by_content.popitem()
+            self._open.clear()
+        reference = self.not_saved(value, "it has too many parts")
+        self._by_identity[id(value)] = value, reference
+        return reference
+
+    def not_saved(self, value: Any, reason: str) -> int:
+        name = libraries.type_name(value)
+        return self._shared({"kind": "opaque", "type": name, "text": f"<not saved: {reason}>"})
+
+    def _add(self, value: Any, where: ValuePath) -> int:
+        self._parts += 1
+        if type(value) in _SCALARS:
+            return self._scalar(value)
+        # One such object may be a whole batch in a caller, and the lanes of a vmap in its callee.
+        if type(value) is Sampled or (arrays.is_array(value) and arrays.is_key(value)):
+            return self._array(value, where, where.lanes(where.route, value) if where.lanes else {})
+        if id(value) in self._open:
+            return self.not_saved(value, "it refers to what holds it")
+        known = self._by_identity.get(id(value))
+        if len(where.route) + (self._heights[known[1]] if known else 2) > MAX_NESTING:
+            return self.not_saved(value, "it is nested too deeply")
+        if known:
+            return known[1]
+        self._open.add(id(value))
+        reference = self._add_new(value, where)
+        self._open.discard(id(value))
+        self._by_identity[id(value)] = value, reference
+        return reference
+
+    def _add_new(self, value: Any, where: ValuePath) -> int:
+        kind = type(value)
+        if issubclass(kind, np.ma.MaskedArray):
+            return self._add({"data": value.data, "mask": np.ma.getmaskarray(value)}, where)
+        if arrays.is_array(value):
+            axes = value.lane_axes if kind is HostCopy else ()
+            return self._array(value, where, {"lanes": axes} if any(axes) else {})
+        if kind is range:
+            ends = value.start, value.stop, value.step
+            return self._append({"kind": "range", "items": list(map(self._scalar, ends))})
+        if kind in (set, frozenset) and self._has_room_for(len(value)):
+            return self._append({"kind": kind.__name__, "keys": list(map(self._key, list(value)))})
+        parts = members_of(value)
+        if kind in (set, frozenset) or (parts and not self._has_room_for(len(parts.values))):
+            return self.not_saved(value, "it has too many items")
+        if parts is None:
+            return self._described(value)
+        pairs = list(zip(parts.keys, parts.values, strict=False))
+        items = [self._add(item, where.at(key, i)) for i, (key, item) in enumerate(pairs)]
+        if kind in (list, tuple):
+            return self._append({"kind": kind.__name__, "items": items})
+        keys = [self._key(key) for key, _ in pairs]
+        entry: dict[str, Any] = {"kind": "dict", "keys": keys, "items": items}
+        if kind is not dict:
+            settings = _settings(value, parts).items()
+            entry |= _layout(value, parts)
+            entry["settings"] = {
+                name: self._add(one, where.at(name, None)) for name, one in settings
+            }
+        return self._append(entry)
+
+    def _has_room_for(self, items: int) -> bool:
+        if items > _MAX_ITEMS:
+            return False
+        if self._parts > _MAX_PARTS_OF_VARIABLE or len(self.entries) + items > _MAX_ENTRIES:
+            raise _TooLargeToSave
+        return True
+
+    def _array(self, array: Any, where: ValuePath, lanes: dict[str, Any]) -> int:
+        entry = self._store.entry(array, where.path, where.is_in_focus) | lanes
+        if type(array) is Sampled and array.slice is not None:
+            entry["items"] = [self._array(array.slice, where, lanes)]
+        return self._shared(entry)
+
+    def _scalar(self, value: Any) -> int:
+        kind = type(value)
+        if kind in (str, bytes) and len(value) > _MAX_DESCRIPTION:
+            self._text_length += min(len(value), _MAX_TEXT)
+            if len(value) > _MAX_TEXT or self._text_length > 8 * _MAX_TEXT:
+                return self.not_saved(value, f"{len(value):,} long, it begins {value[:80]!r}")
+        if kind is bytes:
+            return self._shared({"kind": "bytes", "text": value.hex()})
+        if kind is int and abs(value) > 1 << 53:
+            return self._shared({"kind": "int", "text": hex(value)})
+        if kind is complex or (kind is float and not math.isfinite(value)):
+            return self._shared({"kind": kind.__name__, "text": repr(value)})
+        return self._shared(value)
+
+    def _key(self, key: Any) -> int:
+        """Only what will hash as it does now, and differ from the other keys, is kept as it is."""
+        if _is_plain_key(key):
+            return self._scalar(key.item() if isinstance(key, np.generic) else key)
+        if type(key) is tuple and len(key) <= 100 and all(map(_is_plain_key, key)):
+            return self._shared({"kind": "tuple", "items": list(map(self._key, key))})
+        return self._described(key)
+
+    def _described(self, value: Any) -> int:
+        name = libraries.type_name(value)
+        is_safe = type(value) in (Opaque, FunctionType, type)
+        text = safe_repr(value) if is_safe else self._repr_in_time(value) or f"<{name} object>"
+        return self._append(
+            {"kind": "opaque", "type": name, "text": shorten(text, _MAX_DESCRIPTION)}
+        )
+
+    def _repr_in_time(self, value: Any) -> str:
+        """A repr may wait for an array that is queued behind the paused computation."""
+        deadline = time.monotonic() + self._repr_seconds
+        try:
+            if self._repr_seconds > 0:
+                return run_aside(lambda: safe_repr(value), lambda: time.monotonic() > deadline)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            self._repr_seconds = deadline - time.monotonic()
+        return ""
+
+    def _shared(self, entry: Any) -> int:
+        content = json.dumps(entry)
+        if content not in self._by_content:
+            self._by_content[content] = self._append(entry)
+        return self._by_content[content]
+
+    def _append(self, entry: Any) -> int:
+        inner = []
+        if type(entry) is dict:
+            inner = [*entry.get("keys", ()), *entry.get("items", ())]
+            inner += entry.get("settings", {}).values()
+        self._heights.append(max((self._heights[one] + 1 for one in inner), default=0))
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+
+def members_of(value: Any) -> Parts | None:
+    if "nnx.Variable" in libraries.traits(value):
+        contents = libraries.contents(value)
+        if contents is not value:
+            return Parts(["value"], [contents], lambda _: value, attributes=True)
+    return libraries.members(value)
+
+
+def _layout(value: Any, parts: Parts) -> dict[str, Any]:
+    kind, traits = type(value), libraries.traits(value)
+    if is_record(value):
+        form = value.__layout__.form
+    elif issubclass(kind, Mapping) or "nnx.Dict" in traits:
+        form = "mapping"
+    elif issubclass(kind, tuple | list | deque) or "nnx.List" in traits:
+        form = "sequence"
+    else:
+        form = "object"
+    return {
+        "kind": "record",
+        "type": libraries.type_name(value),
+        "traits": sorted(traits),
+        "form": form,
+        "attributes": parts.attributes,
+    }
+
+
+def _settings(value: Any, parts: Parts) -> dict[str, Any]:
+    """The attributes that are no members: a layer's sizes, a pytree's static fields."""
+    attributes = value.__layout__.settings if is_record(value) else own_attributes(value)
+    if "nnx.Variable" in libraries.traits(value):
+        return {}
+    members = {key for key in parts.keys if type(key) is str}
+    return {
+        name: one
+        for name, one in list(attributes.items())
+        if type(name) is str and name not in members and not _BOOKKEEPING.match(name)
+    }
+
+
+def _is_plain_key(key: Any) -> bool:
+    if issubclass(type(key), np.integer | np.str_):
+        return True
+    is_short = type(key) not in (str, bytes) or len(key) <= _MAX_DESCRIPTION
+    return type(key) in _SCALARS and is_short and key == key

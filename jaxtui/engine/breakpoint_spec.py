@@ -1,0 +1,96 @@
+"""Where a breakpoint is to go, as the user wrote it: `FILE:LINE` or `FUNCTION`, then `if …`."""
+
+import ast
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+from jaxtui.base.workers import SharedFlag
+from jaxtui.engine.triggers import Condition, Trigger
+from jaxtui.stops.source import is_library
+
+FORMS = "Write FILE:LINE or FUNCTION, and then perhaps `if CONDITION`."
+# A bare name such as `step` is not looked for in what every program runs all the time.
+_FOUNDATIONS = ("jax", "jaxlib", "numpy")
+
+
+@dataclass(eq=False)
+class BreakpointSpec:
+    """What `-b` or `b` was given. It may name several places, or none until more is imported."""
+
+    text: str
+    file: str | None
+    lineno: int | None
+    function: str | None
+    condition: Condition | None
+    found_in: tuple[str, ...] = ()
+    was_found: SharedFlag = field(default_factory=SharedFlag)
+    was_reached: SharedFlag = field(default_factory=SharedFlag)
+    defined_as: tuple[str, str] | None = None
+    """The module and the qualified name, if `function` is a name that it is exported under."""
+
+    @staticmethod
+    def parse(text: str) -> "BreakpointSpec":
+        text = text.strip()
+        match = re.fullmatch(r"(?:(.+?):)??(\d+|[^\W\d][\w.]*)(?:(?:\s+if\s+|\s*,\s*)(.+))?", text)
+        if not match or (match[2].isdecimal() and not match[1]):
+            raise ValueError(f"`{text}` is not a breakpoint. {FORMS}")
+        file, target, condition = match.groups()
+        if target.endswith(".py") and not file:
+            raise ValueError(f"`{text}` names a file, but no line in it. {FORMS}")
+        if target.isdecimal() and not int(target):
+            raise ValueError(f"`{text}` names line 0, but lines are numbered from 1.")
+        try:
+            ast.parse(condition or "True", mode="eval")
+        except SyntaxError as error:
+            raise ValueError(f"The condition `{condition}` is not Python ({error.msg}).") from None
+        if file:
+            file = os.path.expanduser(file)
+            file = os.path.realpath(file) if os.path.isfile(file) else file
+        when = Condition(condition) if condition else None
+        if target.isdecimal():
+            return BreakpointSpec(text, file, int(target), None, when)
+        return BreakpointSpec(text, file, None, target, when)
+
+    def trigger_at(self, lineno: int, is_return: bool) -> Trigger:
+        return Trigger(
+            self.condition or True, kind="return" if is_return else "breakpoint", line=lineno
+        )
+
+    @property
+    def is_bare(self) -> bool:
+        return self.file is None and "." not in (self.function or "")
+
+    @property
+    def def_name(self) -> str:
+        name = self.defined_as[1] if self.defined_as else self.function or ""
+        return name.rpartition(".")[2]
+
+    def may_be_in(self, filename: str, module: str) -> bool:
+        """A quick test, before the file is read."""
+        if module.partition(".")[0] == "jaxtui":
+            return False
+        if self.file is None:
+            is_pythons = is_library(filename) and "-packages" not in filename
+            return not (self.is_bare and (is_pythons or module.partition(".")[0] in _FOUNDATIONS))
+        if os.path.isabs(self.file):
+            return os.path.realpath(filename) == self.file
+        wanted = PurePath(self.file).parts
+        return PurePath(filename).parts[-len(wanted) :] == wanted
+
+    def names_function(self, module: str, scopes: list[str]) -> bool:
+        """`nnx.Linear.__call__` names Linear.__call__ in flax.nnx.nn.linear, as it is imported."""
+        if self.defined_as == (module, ".".join(scopes)):
+            return True
+        wanted = (self.function or "").split(".")
+        for length in range(min(len(wanted), len(scopes)), 0, -1):
+            if wanted[-length:] == scopes[-length:]:
+                packages = iter(module.split("."))
+                prefix = wanted[:-length]
+                return not prefix or (length == len(scopes) and all(p in packages for p in prefix))
+        return False
+
+    @property
+    def is_in_own_code(self) -> bool:
+        return not all(map(is_library, self.found_in))

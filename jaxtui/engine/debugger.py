@@ -1,0 +1,250 @@
+"""The typed interface to a paused program."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from jaxtui.base.live_frames import is_running
+from jaxtui.engine import timelines
+from jaxtui.engine.breakpoint_spec import BreakpointSpec
+from jaxtui.engine.breakpoints import Breakpoint
+from jaxtui.engine.errors import CommandError
+from jaxtui.engine.memory.memory import Memory
+from jaxtui.engine.resume import NO_STEPS, Continue, Step, StepOptions
+from jaxtui.engine.scope import Scope
+from jaxtui.engine.view import View
+from jaxtui.render.spans import Line, Role, lines_of
+from jaxtui.stops.stop import Frame, Lanes, Stop, StopKind, Timeline
+
+StopChoice = int | Literal["prev", "next", "last"]
+_LISTED = 20
+
+
+class Debugger:
+    """What a front end gets at a stop. Keys, commands, dumps and tests all call these methods.
+
+    One that returns a `Resume` ends the stop, once the front end has returned that. One that cannot
+    do as it is asked raises CommandError. What a method has to say goes to `write`.
+    """
+
+    def __init__(
+        self,
+        stop: Stop,
+        breakpoint: Breakpoint,
+        memory: Memory,
+        steps: StepOptions = NO_STEPS,
+        plant: Callable[[BreakpointSpec], None] | None = None,
+    ) -> None:
+        """`plant` puts a breakpoint into the program's code, and may raise ValueError."""
+        self.breakpoint, self.breakpoints, self.memory = breakpoint, memory.breakpoints, memory
+        self.steps, self._plant = steps, plant
+        self.live = stop
+        """Where the program is. The stop on display may be another lane, or an earlier one."""
+        self.live_number = self.number = memory.past.count + 1
+        self.on_yes: Callable[[], None] | None = None
+        """Set while a question waits for its answer."""
+        self._stepped_from: list[Stop] = []
+        # The front end sets these four.
+        self.write: Callable[[Sequence[Line]], None] = lambda lines: None
+        self.interrupted: Callable[[], bool] = lambda: False
+        self.width, self.was_seen = 100, True
+        self._show(stop)
+
+    @property
+    def stop(self) -> Stop:
+        return self.view.stop
+
+    @property
+    def frame(self) -> Frame:
+        return self.view.frame
+
+    @property
+    def scope(self) -> Scope:
+        return self.view.scope
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """The number of the stop on display, and that of the last."""
+        return self.number, self.live_number
+
+    @property
+    def is_at_live_stop(self) -> bool:
+        return self.number == self.live_number
+
+    def say(self, text: str, role: Role = "plain") -> None:
+        self.write(lines_of(text, role))
+
+    def previous(self) -> Stop | None:
+        """What the stop on display is compared with."""
+        stop, past = self.stop, self.memory.past
+        if stop.timeline:
+            return timelines.line_before(stop)
+        if stop.kind is StopKind.STEP and self.steps.is_live:
+            return next((k.stop for k in reversed(past.kept) if k.number < self.number), None)
+        kept = past.before(stop, self.number)
+        return kept.stop if kept else None
+
+    def resume(self, times: int | None = None) -> Continue:
+        """With `times`, this breakpoint passes all but the last of so many stops."""
+        if times:
+            self.breakpoint.skips = times - 1
+        return Continue()
+
+    def detach(self) -> Continue:
+        self.breakpoints.detached = True
+        return Continue()
+
+    def step(self, step: Step) -> Step | None:
+        """Make it at once if it stays within what is recorded or kept. Else the program must."""
+        stop, timeline, is_back = self.stop, self.stop.timeline, step.kind == "back"
+        if is_back and self._undo_step():
+            return None
+        if not self.is_at_live_stop or (is_back and self.steps.is_live):
+            # The live program cannot go back, but the stops that it has made are kept.
+            self.go_to_stop("prev" if is_back else "next")
+            return None
+        callers = stop.frames[stop.top + 1 : self.view.index + 1]
+        step = replace(step, up=step.up or sum(not frame.library for frame in callers))
+        self.memory.choose_lane_of(stop)
+        if timeline and step.library and not timelines.has_library_lines(timeline):
+            if not self.steps.records:
+                raise CommandError("`s lib` needs a recording that was made at a breakpoint.")
+            return replace(step, records_again=True)
+        if (
+            timeline
+            and (to := timelines.destination(timeline, step, self.memory.lanes)) is not None
+        ):
+            self.go_to_moment(to, can_undo=not is_back)
+            return None
+        if timeline and is_back:
+            raise CommandError("This is the first line of the recording.")
+        if why_not := self.steps.why_not:
+            raise CommandError("This is the end of the recording." if timeline else why_not)
+        if is_back and not self.steps.records:
+            raise CommandError("This stop has no recording to go back in.")
+        return step
+
+    def go_to_moment(self, position: int, can_undo: bool = True, **changes: Any) -> None:
+        """`changes` are to the fields of the stop there."""
+        live = self.live
+        self._stepped_from += [live] * can_undo
+        self.memory.choose_lane_of(self.stop)
+        moved = self.memory.in_chosen_lane(self._timeline().moved_to(position))
+        self.live = replace(
+            moved, curves=live.curves, layers=live.layers, process=live.process, **changes
+        )
+        self._show(self.live)
+
+    def go_to_origin(self, name: str) -> None:
+        timeline = self._timeline()
+        if name not in self.frame.locals:
+            raise CommandError("Name a variable of this frame, as in `origin logits`.")
+        self.go_to_moment(timelines.origin_of(timeline, name, self.view.index - self.stop.top))
+
+    def go_to_nonfinite(self) -> None:
+        timeline, kind = self._timeline(), StopKind.NONFINITE_STEP
+        if (position := timeline.first_trouble) is None:
+            raise CommandError("No variable in this recording holds a NaN or an inf.")
+        if self.stop.kind is kind:  # The first may be a mask: go on to the next.
+            position = timelines.next_trouble(timeline) or position
+        name = timeline.moments[position].troubled[0]
+        self.go_to_moment(position, kind=kind, reason=f"nonfinite in {name}", culprit=name)
+
+    def go_to_stop(self, choice: StopChoice) -> None:
+        stops, last = self._stops(), self.live_number
+        number = chosen_number(choice, stops, self.number)
+        if number == self.number:
+            self.say("No earlier stop is kept." if choice == "prev" else "You are there.", "dim")
+            return
+        notice = f"This is the earlier stop {number}. The program is paused at stop {last}."
+        self.number = number
+        self._show(self.live if number == last else replace(stops[number], notices=(notice,)))
+        self.say(f"Stop {number} of {last}: {self.stop.header.removeprefix('Stopped at ')}", "dim")
+
+    def list_stops(self) -> None:
+        for number, stop in list(self._stops().items())[-_LISTED:]:
+            marker = "*" if number == self.number else " "
+            self.say(f"{marker} {number}  {stop.header.removeprefix('Stopped at ')}")
+
+    def lanes(self, to_choose: bool = True) -> Lanes:
+        if self.stop.lanes is None:
+            raise CommandError(
+                "This stop has no lanes. Under vmap, jaxtui.breakpoint and `jaxtui run` give them."
+            )
+        if to_choose and not self.is_at_live_stop:
+            raise CommandError("An earlier stop keeps only the lane that it opened on.")
+        return self.stop.lanes
+
+    def select_lane(self, lane: int | None) -> None:
+        """None is all of them, stacked."""
+        stop, index = self.live.in_lane(lane), self.view.index
+        if self.live.lanes and lane not in (None, self.live.lanes.selected):
+            # These told of the first lane.
+            stop = replace(stop, reason="", culprit=None, kind=StopKind.BREAKPOINT)
+        self._show(stop, index)
+        self.say(f"{self.lanes().position.capitalize()}.", "dim")
+
+    def add_breakpoint(self, spec: BreakpointSpec) -> None:
+        if self._plant is None:
+            raise CommandError("There is no running program to add a breakpoint to.")
+        before = {point: point.spec for point in self.breakpoints.listed()}
+        try:
+            self._plant(spec)
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+        points = [point for point in self.breakpoints.listed() if point.spec is spec]
+        if not points:
+            self.say(
+                "That names no code so far. It takes effect if such code is imported.", "notice"
+            )
+        for point in points:
+            self.say(_announcement(point, spec, before))
+
+    def _stops(self) -> dict[int, Stop]:
+        return {k.number: k.stop for k in self.memory.past.kept} | {self.live_number: self.live}
+
+    def _timeline(self) -> Timeline:
+        if self.stop.timeline is None:
+            raise CommandError(
+                "This needs a recording. A step in compiled code makes one, and so does"
+                " jaxtui.record."
+            )
+        return self.stop.timeline
+
+    def _undo_step(self) -> bool:
+        if not (self._stepped_from and self.is_at_live_stop):
+            return False
+        self.memory.choose_lane_of(self.stop)
+        self.live = self._stepped_from.pop()
+        self._show(self.memory.in_chosen_lane(self.live))
+        return True
+
+    def _show(self, stop: Stop, index: int | None = None) -> None:
+        view = View(stop, self.previous, lambda: self.interrupted())
+        view.index = view.index if index is None else index
+        self.view = view
+
+
+def chosen_number(choice: StopChoice, numbers: Collection[int], here: int) -> int:
+    first, last = min(numbers), max(numbers)
+    moves = {"prev": max(here - 1, first), "next": min(here + 1, last), "last": last}
+    if (number := choice if isinstance(choice, int) else moves[choice]) not in numbers:
+        raise CommandError(
+            f"Use `stop N`, with N from {first} to {last}, or `stop prev`, `next` or `last`."
+        )
+    return number
+
+
+def _announcement(
+    point: Breakpoint, spec: BreakpointSpec, before: Mapping[Breakpoint, BreakpointSpec | None]
+) -> str:
+    heading = f"Breakpoint {point.number} at {point.place}"
+    if (old := before.get(point)) and old.condition == spec.condition:
+        return f"{heading} is set already."
+    if point in before:
+        heading += f" now stops {f'if {spec.condition.text}' if spec.condition else 'always'}"
+    if is_running(point.filename, point.lineno):
+        when = "Its function is running now, so it takes effect from that function's next call."
+    else:
+        when = "It takes effect from the next call, which traces and compiles again."
+    return f"{heading}. {when}"

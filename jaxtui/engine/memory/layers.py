@@ -1,0 +1,139 @@
+"""The latest output and gradient of each module, put together from the reports of its calls."""
+
+import threading
+from dataclasses import dataclass, field
+
+from jaxtui.inspection.numerics import stats
+from jaxtui.stops.summary import Layer, Summary
+
+MAX_ITERATIONS = 64
+"""A module that a loop calls more often gets one row for all its calls."""
+_MAX_LAYERS = 5000
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module in traced code."""
+
+    serial: int
+    rank: tuple[int, int]
+    """The outermost module, and this call's place in it. A new trace changes neither."""
+    name: str
+    kind: str
+    depth: int
+    type: str
+
+
+@dataclass
+class _Reports:
+    """What one site has reported in one step: for each device, a summary for each iteration."""
+
+    by_device: dict[int, list[Summary]] = field(default_factory=dict)
+    is_pooled: bool = False
+
+    def add(self, device: int, summary: Summary) -> None:
+        summaries = self.by_device.setdefault(device, [])
+        summaries.append(summary)
+        self.is_pooled |= len(summaries) > MAX_ITERATIONS
+        if self.is_pooled:
+            summaries[:] = [stats.combined(summaries)]
+
+    def iterations(self) -> list[Summary]:
+        lists = list(self.by_device.values())
+        if self.is_pooled:
+            return [stats.combined([summary for summaries in lists for summary in summaries])]
+        length = max(map(len, lists), default=0)
+        return [stats.combined([own[i] for own in lists if i < len(own)]) for i in range(length)]
+
+
+@dataclass
+class _TrainingStep:
+    number: int
+    origin: object
+    """The launch, as (executable, call), or the eager call that reported."""
+    outputs: dict[ModuleCall, _Reports] = field(default_factory=dict)
+    gradients: dict[ModuleCall, _Reports] = field(default_factory=dict)
+
+    def pairs(self) -> list[tuple[ModuleCall, Summary, Summary | None]]:
+        found: list[tuple[ModuleCall, Summary, Summary | None]] = []
+        for site in sorted(self.outputs, key=lambda site: site.serial):
+            outputs = self.outputs[site].iterations()
+            # The backward pass runs a loop's iterations in reverse.
+            gradients: list[Summary | None] = [*self.gradients.get(site, _Reports()).iterations()]
+            gradients = [*[None] * len(outputs), *reversed(gradients)][-len(outputs) :]
+            found += [(site, *pair) for pair in zip(outputs, gradients, strict=True)]
+        return found
+
+
+class Layers:
+    """Takes the reports of `--layers` from any thread, and gives each stop its rows."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, tuple[_TrainingStep | None, _TrainingStep]] = {}
+        self._number = 0
+        self._lock = threading.Lock()
+
+    def record_output(
+        self, site: ModuleCall, origin: object, device: int, summary: Summary
+    ) -> None:
+        with self._lock:
+            step = self._steps.get(site.name, (None, None))[1]
+            # One launch may run many steps, in a loop. A gradient ends each.
+            has_ended = step is not None and all(
+                site in reports and device in reports[site].by_device
+                for reports in (step.outputs, step.gradients)
+            )
+            if step is None or step.origin != origin or has_ended:
+                step = self._begin(site.name, origin)
+            step.outputs.setdefault(site, _Reports()).add(device, summary)
+
+    def record_gradient(
+        self, site: ModuleCall, launch: object, device: int, summary: Summary
+    ) -> None:
+        with self._lock:
+            step = self._steps.get(site.name, (None, None))[1]
+            if step is None or _is_before(step.origin, launch):  # XLA may report it first.
+                step = self._begin(site.name, launch)
+            step.gradients.setdefault(site, _Reports()).add(device, summary)
+
+    def _begin(self, name: str, origin: object) -> _TrainingStep:
+        """A step begins when a module that has reported in this one is called anew."""
+        last = self._steps.get(name, (None, None))[1]
+        self._number += last is not None and last.number == self._number
+        step = _TrainingStep(self._number, origin)
+        if last or len(self._steps) < _MAX_LAYERS:
+            self._steps[name] = last if last and last.gradients else None, step
+        return step
+
+    def snapshot(self, launch: tuple[int, int] | None = None) -> tuple[Layer, ...]:
+        """The layers in call order, as seen from a stop in this launch."""
+        rows: list[tuple[ModuleCall, int, int, Layer]] = []
+        with self._lock:
+            for earlier, current in self._steps.values():
+                pairs, old = current.pairs(), earlier.pairs() if earlier else []
+                is_behind = current.number != self._number or _is_before(current.origin, launch)
+                for call, (site, output, gradient) in enumerate(pairs):
+                    is_old = gradient is None and call < len(old)
+                    layer = Layer(
+                        site.name + (f" [{call}]" if len(pairs) > 1 else ""),
+                        site.kind, site.depth, site.type, output,
+                        old[call][2] if is_old else gradient,
+                        is_behind, is_old or is_behind,
+                    )  # fmt: skip
+                    rows.append((site, call, len(pairs), layer))
+        return tuple(_in_call_order(rows))
+
+
+def _is_before(origin: object, launch: object) -> bool:
+    if not (isinstance(origin, tuple) and isinstance(launch, tuple)):
+        return False
+    return bool(origin[0] == launch[0] and origin != launch)
+
+
+def _in_call_order(rows: list[tuple[ModuleCall, int, int, Layer]]) -> list[Layer]:
+    """Neighbours that ran equally often are one loop's body, and go iteration by iteration."""
+    keyed, loop, count = [], (0, 0), 0
+    for site, call, calls, layer in sorted(rows, key=lambda row: (row[0].rank, row[1])):
+        loop, count = (loop, count) if calls == count else (site.rank, calls)
+        keyed.append(((loop, call, site.rank), layer))
+    return [layer for _, layer in sorted(keyed, key=lambda pair: pair[0])]

@@ -1,0 +1,43 @@
+"""The recent statistics of each watched value and of its gradient."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+
+from jaxtui.stops.summary import Curve, Summary
+
+MAX_ENTRIES = 1000
+MAX_SERIES = 2000
+
+
+@dataclass
+class _Series:
+    entries: deque[Summary] = field(default_factory=lambda: deque(maxlen=MAX_ENTRIES))
+    count: int = 0
+    """How many there have been, those that were dropped included."""
+    first_trouble: int | None = None
+
+
+class Watches:
+    """Takes the reports of `jaxtui.watch` from any thread, and gives each stop its curves."""
+
+    def __init__(self) -> None:
+        self._series: dict[tuple[str, str], _Series] = {}
+        self._lock = threading.Lock()
+
+    def record(self, name: str, subject: str, summary: Summary) -> None:
+        with self._lock:
+            if (name, subject) not in self._series and len(self._series) == MAX_SERIES:
+                del self._series[next(iter(self._series))]  # The names keep changing.
+            series = self._series.setdefault((name, subject), _Series())
+            if series.first_trouble is None and summary.is_troubled:
+                series.first_trouble = series.count
+            series.entries.append(summary)
+            series.count += 1
+
+    def curves(self) -> tuple[Curve, ...]:
+        with self._lock:
+            return tuple(
+                Curve(*key, one.count - len(one.entries), tuple(one.entries), one.first_trouble)
+                for key, one in self._series.items()
+            )

@@ -1,1 +1,0 @@
-"""Models, as the Model tab and the `model` command show them."""

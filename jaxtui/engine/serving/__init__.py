@@ -1,1 +1,0 @@
-"""Answers the app's messages."""

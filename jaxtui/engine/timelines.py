@@ -1,0 +1,81 @@
+"""Finds where in a recording a step leads."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from jaxtui.engine.errors import CommandError
+from jaxtui.engine.resume import Step
+from jaxtui.stops.stop import Moment, Stop, Timeline
+from jaxtui.stops.summary import Index
+
+
+def destination(timeline: Timeline, step: Step, chosen: Mapping[Index, int | None]) -> int | None:
+    moments, position = timeline.moments, timeline.position
+    here = moments[position]
+    depth = here.depth - step.up
+
+    def is_in_lane(at: int) -> bool:
+        lanes, lane = moments[at].lanes, chosen.get(moments[at].batch, 0)
+        return lanes is None or lane is None or lane in lanes
+
+    if step.kind == "back":
+        earlier_ones = filter(is_in_lane, range(position - 1, -1, -1))
+        return _first(timeline, earlier_ones, lambda moment: moment.depth <= depth)
+    caller = _first(timeline, range(position, -1, -1), lambda moment: moment.depth <= depth)
+    start = here if caller is None else moments[caller]
+    line = step.line or start.lineno + 1
+
+    def has_arrived(moment: Moment) -> bool:
+        if step.kind == "step":
+            return step.library or here.library or not moment.library
+        if moment.depth > depth:
+            return moment.is_breakpoint
+        if step.kind == "next" or start.is_return or moment.call != start.call:
+            return True
+        is_past = step.kind == "until" and moment.lineno >= line
+        return moment.is_return or moment.is_breakpoint or is_past
+
+    return _first(timeline, filter(is_in_lane, range(position + 1, len(moments))), has_arrived)
+
+
+def origin_of(timeline: Timeline, name: str, up: int) -> int:
+    """The line that gave a variable of the `up`th caller its value."""
+    moments = timeline.moments
+    depth = moments[timeline.position].depth - up
+    here = _first(timeline, range(timeline.position, -1, -1), lambda moment: moment.depth <= depth)
+    if here is None:
+        raise CommandError("This frame is outside the recording.")
+    own = [p for p in range(here, -1, -1) if moments[p].call == moments[here].call]
+    assigned = _first(timeline, own, lambda moment: name in moment.changed)
+    if assigned is None:
+        raise CommandError(f"`{name}` is an operand of this line, and was not assigned by another.")
+    is_argument = assigned == own[-1]  # An argument gets its value on the caller's line.
+    before = range(assigned - 1, -1, -1)
+    found = _first(timeline, before, lambda moment: moment.depth <= depth - is_argument)
+    if found is None:
+        raise CommandError(f"`{name}` came in with the call.")
+    return found
+
+
+def next_trouble(timeline: Timeline) -> int | None:
+    later = range(timeline.position + 1, len(timeline.moments))
+    return _first(timeline, later, lambda moment: bool(moment.troubled))
+
+
+def line_before(stop: Stop) -> Stop | None:
+    assert stop.timeline is not None
+    moments, position = stop.timeline.moments, stop.timeline.position
+    earlier = (at for at in reversed(range(position)) if moments[at].call == moments[position].call)
+    if (found := next(earlier, None)) is None:
+        return None
+    before = stop.timeline.stop_at(found)
+    is_alike = before.lanes and stop.lanes and before.lanes.shape == stop.lanes.shape
+    return before.in_lane(stop.lane) if is_alike else before
+
+
+def has_library_lines(timeline: Timeline) -> bool:
+    here = timeline.moments[timeline.position]
+    return here.library or timeline.library_at == (here.filename, here.lineno)
+
+
+def _first(timeline: Timeline, among: Iterable[int], test: Callable[[Moment], bool]) -> int | None:
+    return next((position for position in among if test(timeline.moments[position])), None)

@@ -1,0 +1,98 @@
+"""Saves the stops that nobody is there to see, within bounds, and says so in the log."""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Callable
+
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.log import log, warn
+from jaxtui.base.settings import count_setting, lenient, size_setting
+from jaxtui.base.text import counted, error_text, size
+from jaxtui.dumps.writing.dump import NoRoom, write_dump
+from jaxtui.dumps.writing.folder import bytes_in, dump_folder, new_path
+from jaxtui.dumps.writing.members import SIZE_VARIABLE
+from jaxtui.engine.commands.stack import listing
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.resume import Continue, Resume
+from jaxtui.frontends.dump.facts import trouble_lines, troubles_in
+from jaxtui.inspection.workbench import on_workbench
+from jaxtui.jax_internals.processes import this_process
+from jaxtui.render.spans import plain
+from jaxtui.stops.stop import Stop
+
+COUNT_VARIABLE = "JAXTUI_MAX_DUMPS"
+_TROUBLE_LINES = 5
+
+
+class Dumper:
+    """Its `save` is the front end of a batch job."""
+
+    def __init__(self, warn_once: Callable[[str], None]) -> None:
+        self._warn_once = warn_once
+        self._attempts: Counter[object] = Counter()
+        self._has_met_size_bound = False
+
+    def is_spent(self, stop: Stop) -> bool:
+        return self._attempts[stop.site] >= lenient(count_setting, COUNT_VARIABLE, "10")
+
+    def save(self, debugger: Debugger, is_announced: bool = False, why: str = "") -> Resume:
+        stop, debugger.was_seen = debugger.live, False
+        if self.is_spent(stop):
+            self._warn_once(
+                f"the breakpoint at {stop.place.place} has had its"
+                f" {counted(self._attempts[stop.site], 'dump')}, and is passed from now on."
+                f" {COUNT_VARIABLE} sets that number."
+            )
+            return Continue()
+        self._attempts[stop.site] += 1
+        # Before the writing, in which a job that is short of time or memory may be killed.
+        log([*([] if is_announced else announcement(stop)), *([f"jaxtui: {why}"] if why else [])])
+        with faults_reported("save a dump"):
+            self._save(stop)
+        return Continue()
+
+    def _save(self, stop: Stop) -> None:
+        try:
+            saved, warning = self._write(stop)
+        except OSError as error:
+            self._warn_once(
+                f"no dump was saved in {dump_folder()}: {error.strerror or error_text(error)}."
+                " The program goes on. JAXTUI_DIR names another folder."
+            )
+            return
+        log(saved)
+        if warning and not self._has_met_size_bound:
+            self._has_met_size_bound = True
+            warn(warning)
+
+    def _write(self, stop: Stop) -> tuple[list[str], str]:
+        path, limit = new_path(stop), lenient(size_setting, SIZE_VARIABLE, "10GiB")
+        # The job's other processes may be writing to this folder at this very moment.
+        room = (limit - bytes_in(os.path.dirname(path))) // this_process().count
+        bound = f"the dumps in {dump_folder()} may take {size(limit)} in all"
+        fix = f"Delete some, or raise {SIZE_VARIABLE}."
+        try:
+            left_out = on_workbench(lambda: write_dump(stop, path, room))
+        except NoRoom:
+            return [], f"{bound}, so this stop is not saved, nor are others that do not fit. {fix}"
+        saved = [
+            f"jaxtui: saved this stop ({size(os.path.getsize(path))}). To debug it:",
+            f"   jaxtui open {shlex.quote(path)}",
+        ]
+        warning = (
+            f"{bound}, so this one lacks {counted(left_out, 'array')}, and later stops are saved"
+            f" in part or not at all. {fix}"
+        )
+        return saved, warning if left_out else ""
+
+
+def announcement(stop: Stop) -> list[str]:
+    place = stop.place
+    lines = [stop.header, *map(plain, listing(place, place.lineno, place.lineno)[::-1])]
+    with faults_reported("read the variables"):
+        troubles = on_workbench(lambda: list(troubles_in(stop, stop.opening_index)))
+        lines += trouble_lines(stop, troubles, _TROUBLE_LINES)
+    if stop.lanes and stop.lanes.count > 1:
+        lines.append(stop.lanes.overview)
+    return [*lines, *(line for notice in stop.notices for line in notice.split("\n"))]

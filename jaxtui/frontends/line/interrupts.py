@@ -1,0 +1,44 @@
+"""Keeps Ctrl-C at the prompt from reaching the program."""
+
+import faulthandler
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from jaxtui.base.threads import on_main_thread
+
+
+@contextmanager
+def ctrl_c_caught() -> Iterator[Callable[[], bool]]:
+    """Yield a function that tells whether Ctrl-C was pressed since it was last asked.
+
+    On the main thread Ctrl-C raises KeyboardInterrupt instead, whatever handler the program has.
+    """
+    if on_main_thread():
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            yield lambda: False
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_DFL if previous is None else previous)
+        return
+
+    # `signal.signal` works on the main thread only. faulthandler takes a signal over from any
+    # thread, and writes to a descriptor when it comes.
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    os.set_blocking(writer, False)
+
+    def was_pressed() -> bool:
+        try:
+            return bool(os.read(reader, 1 << 20))
+        except BlockingIOError:
+            return False
+
+    faulthandler.register(signal.SIGINT, file=writer, all_threads=False)
+    try:
+        yield was_pressed
+    finally:
+        faulthandler.unregister(signal.SIGINT)
+        os.close(reader)
+        os.close(writer)

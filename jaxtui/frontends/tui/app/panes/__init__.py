@@ -1,0 +1,1 @@
+"""One file for each pane. A pane is handed its part of a message, and draws it."""

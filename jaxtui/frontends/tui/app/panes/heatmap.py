@@ -1,0 +1,246 @@
+"""The selected array as colours, or as a picture. The program reduces it to the tiles in view."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rich.segment import Segment
+from rich.style import Style
+from textual import events
+from textual.geometry import Region
+from textual.strip import Strip
+
+from jaxtui.base.text import number
+from jaxtui.frontends.tui.app import pixels
+from jaxtui.frontends.tui.app.lines import draw, theme_of, width_of
+from jaxtui.frontends.tui.app.panes.plane import PlanePane, Subject, readout
+from jaxtui.frontends.tui.app.pixels import Pixel, Scale
+from jaxtui.frontends.tui.link import messages
+from jaxtui.render.spans import Line
+from jaxtui.stops.summary import Index
+
+_MAX_TILE = 8
+_LEGEND = 12
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How one axis lies on the screen."""
+
+    block: int
+    """Elements in a tile."""
+    size: int
+    """Pixels in a tile."""
+    first: int
+    count: int
+    """The tiles in view."""
+
+    @staticmethod
+    def fit(length: int, room: int, scale: float, cursor: int, old: "_Axis | None") -> "_Axis":
+        block, size = math.ceil(1 / scale - 1e-9), max(int(scale), 1)
+        total, tile = math.ceil(length / block), cursor // block
+        count = min(total, max(room // size, 1))
+        first = old.first if old and (old.block, old.size) == (block, size) else -count
+        if not first <= tile < first + count:
+            first = tile - count // 2
+        return _Axis(block, size, max(0, min(first, total - count)), count)
+
+    def pixel_of(self, position: int) -> int:
+        return (position // self.block - self.first) * self.size + self.size // 2
+
+
+class HeatmapPane(PlanePane):
+    """The last two lines are the legend and the value under the cursor."""
+
+    def __init__(self, send: Callable[[object], None]) -> None:
+        super().__init__("heatmap", send)
+        self.is_picture = False
+        self._zoom = 0
+        self._axes: tuple[_Axis, _Axis] | None = None
+        self._asked: messages.AskTiles | None = None
+        self._tiles: Sequence[Sequence[Sequence[float]]] | None = None
+        self._asked_value: messages.AskFind | None = None
+        self._value: tuple[Index, str] | None = None
+        self._painted: tuple[object, Scale, list[list[Pixel]]] | None = None
+        self._cursor_line = 0
+        self._drawn: object = None
+
+    def forget(self, is_other_array: bool) -> None:
+        self._asked = self._tiles = self._asked_value = self._value = self._drawn = None
+        if is_other_array:
+            self._zoom, self._axes = 0, None
+            plane = self._subject and self._subject.spot.plane
+            self.is_picture = self.is_picture and bool(plane and plane.channel_axis is not None)
+
+    def toggle_picture(self) -> None:
+        self.is_picture = not self.is_picture
+        self.follow_spot()
+
+    def zoom(self, direction: int) -> None:
+        if self._axes and (direction < 0 or min(axis.size for axis in self._axes) < _MAX_TILE):
+            self._zoom = max(self._zoom + direction, 0)
+            self.follow_spot()
+
+    def receive(self, answer: messages.Tiles | messages.Found) -> None:
+        if isinstance(answer, messages.Tiles) and answer.ask == self._asked:
+            self._tiles, self._painted = answer.channels, None
+            self.refresh()
+        elif isinstance(answer, messages.Found) and answer.ask == self._asked_value:
+            if self._subject and answer.index is not None:
+                self._subject.spot.go_to(answer.index)
+                self._value = answer.index, answer.text
+            self._refresh_lines(self.size.height - 1)
+
+    def move(self, down: int, right: int) -> None:
+        if self._axes:
+            self._value = None
+            super().move(down * self._axes[0].block, right * self._axes[1].block)
+
+    def reached(self, index: Index, text: str) -> None:
+        """A search has put the cursor on this very element."""
+        self._value, self._asked_value = (index, text), None
+
+    def follow_spot(self) -> None:
+        if self._subject is None or not self.size.height:
+            self.refresh()
+            return
+        spot = self._subject.spot
+        lengths = spot.plane.down.count, spot.plane.across.count
+        rooms = 2 * max(self.size.height - 2, 1), max(self.size.width - 2, 1)
+        fits = [room / length for room, length in zip(rooms, lengths, strict=True)]
+        # Square tiles, unless that leaves a sliver.
+        widest = (
+            min(fits) if self.is_picture or max(fits) < 2 * min(fits) else max(min(fits) * 3, 4)
+        )
+        scales = [min(fit, widest) for fit in fits]
+        scales = [max(min(scale * 2**self._zoom, _MAX_TILE), scale) for scale in scales]
+        olds = self._axes or (None, None)
+        down, across = map(_Axis.fit, lengths, rooms, scales, (spot.y, spot.x), olds)
+        self._axes = down, across
+        drawn = self._axes, spot.plane, self.is_picture, self._subject.row.summary
+        line, self._cursor_line = self._cursor_line, down.pixel_of(spot.y) // 2
+        if drawn == self._drawn:  # Thousands of colours are slow to draw.
+            self._refresh_lines(line, self._cursor_line, self.size.height - 1)
+        else:
+            self._drawn = drawn
+            self.refresh()
+
+    def render_line(self, y: int) -> Strip:
+        subject, last = self._subject, self.size.height - 1
+        if subject is None or self._axes is None:
+            return draw(self, [(f" {self._why_empty}", "dim")] if y == 0 else [])
+        self._fetch(subject, *self._axes)
+        if y == last:
+            is_known = self._value and self._value[0] == subject.spot.index
+            return draw(
+                self, readout(subject.spot, self._value[1] if self._value and is_known else "")
+            )
+        if not self._tiles:
+            text = " reading…" if self._tiles is None else " These are no numbers."
+            return draw(self, [(text, "dim")] if y == 0 else [])
+        scale, rows = self._paint(subject, self._tiles)
+        if y == last - 1:
+            return self._legend(scale, rows, *self._axes)
+        down, across = self._axes
+        blank: list[Pixel] = [None] * len(rows[0])
+        halves = [
+            rows[at] if at < len(rows) else blank
+            for at in (2 * y // down.size, (2 * y + 1) // down.size)
+        ]
+        tiles = pixels.half_blocks(halves[0], halves[1], theme_of(self))
+        cells = [cell for cell in tiles for _ in range(across.size)]
+        if self.has_focus and y == self._cursor_line:
+            column = across.pixel_of(subject.spot.x)
+            if 0 <= column < len(cells):
+                cells[column] = self._cursor(cells[column])
+        return self._padded(cells)
+
+    def on_click(self, event: events.Click) -> None:
+        offset = event.get_content_offset(self)
+        if offset is not None and self._subject and self._axes:
+            (down, across), spot = self._axes, self._subject.spot
+            y, x = 2 * offset.y // down.size, (offset.x - 1) // across.size
+            if y < down.count and 0 <= x < across.count:
+                self.move(
+                    down.first + y - spot.y // down.block, across.first + x - spot.x // across.block
+                )
+
+    def _fetch(self, subject: Subject, down: _Axis, across: _Axis) -> None:
+        place, path, spot = subject.place, subject.row.path, subject.spot
+        block = down.block, across.block
+        view = spot.plane.part(
+            down.first * down.block, across.first * across.block,
+            down.count * down.block, across.count * across.block,
+        )  # fmt: skip
+        if (ask := messages.AskTiles(place, path, view, block, self.is_picture)) != self._asked:
+            self._asked, self._tiles = ask, None
+            self._send(ask)
+        if not (self._value and self._value[0] == spot.index):
+            tile = spot.plane.part(spot.y - spot.y % block[0], spot.x - spot.x % block[1], *block)
+            if (
+                find := messages.AskFind(place, path, tile, "peak")
+            ) != self._asked_value or self._value:
+                self._asked_value, self._value = find, None
+                self._send(find)
+
+    def _paint(
+        self, subject: Subject, tiles: Sequence[Sequence[Sequence[float]]]
+    ) -> tuple[Scale, list[list[Pixel]]]:
+        theme, summary = theme_of(self), subject.row.summary
+        spread = summary.spread if summary else None
+        if self._painted is None or self._painted[0] != (theme, spread):
+            values = [v for rows in tiles for row in rows for v in row if math.isfinite(v)] or [0]
+            if self.is_picture:
+                low, high = (spread.low, spread.high) if spread else (min(values), max(values))
+                scale = Scale.of_picture(low, high)
+                painted = [
+                    [pixels.colour(channels, scale, theme) for channels in zip(*rows, strict=True)]
+                    for rows in zip(*tiles, strict=True)
+                ]
+            else:
+                scale = Scale.around_zero(spread, max(map(abs, values)))
+                painted = [[pixels.heat(value, scale, theme) for value in row] for row in tiles[0]]
+            self._painted = (theme, spread), scale, painted
+        return self._painted[1:]
+
+    def _legend(self, scale: Scale, rows: list[list[Pixel]], down: _Axis, across: _Axis) -> Strip:
+        theme = theme_of(self)
+        values = [
+            scale.low * (1 - i / _LEGEND) + scale.high * (i / _LEGEND) for i in range(_LEGEND + 1)
+        ]
+        ramp = [
+            pixels.colour([value], scale, theme)
+            if self.is_picture
+            else pixels.heat(value, scale, theme)
+            for value in values
+        ]
+        low, high = ("≤", "≥") if scale.is_clipped else ("", "")
+        cells = self._text([(f"{low}{number(scale.low, 2)} ", "dim")])
+        cells += pixels.half_blocks(ramp, ramp, theme)
+        cells += self._text([(f" {high}{number(scale.high, 2)}", "dim")])
+        found = {str(abs(pixel)) for row in rows for pixel in row if isinstance(pixel, float)}
+        for kind, mark, word in ("nan", "N", "NaN"), ("inf", "∞", "inf"):
+            if kind in found:
+                cells += [*self._text([(" ", "dim")]), Segment(mark, pixels.trouble_style(theme))]
+                cells += self._text([(f" {word}", "trouble")])
+        if (down.block, across.block) != (1, 1):
+            what = "mean" if self.is_picture else "peak"
+            cells += self._text([(f"  {what} of {down.block}×{across.block}", "dim")])
+        return self._padded(cells)
+
+    def _cursor(self, cell: Segment) -> Segment:
+        if cell.text in "N∞":  # The cursor must not hide it.
+            return Segment(
+                cell.text, (cell.style or Style()) + Style(reverse=False, underline=True)
+            )
+        return pixels.marked(cell)
+
+    def _text(self, line: Line) -> list[Segment]:
+        return list(draw(self, line).crop(0, width_of(line)))
+
+    def _padded(self, cells: list[Segment]) -> Strip:
+        (margin,) = self._text([(" ", "plain")])
+        return Strip([margin, *cells]).simplify().crop_extend(0, self.size.width, margin.style)
+
+    def _refresh_lines(self, *lines: int) -> None:
+        self.refresh(*(Region(0, line, self.size.width, 1) for line in lines))

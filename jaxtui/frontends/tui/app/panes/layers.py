@@ -1,0 +1,49 @@
+"""The outputs and gradients of a model's modules, in call order."""
+
+from collections.abc import Callable, Sequence
+
+from jaxtui.frontends.tui.app.lines import CursorView
+from jaxtui.frontends.tui.link import messages
+from jaxtui.render.spans import Line
+from jaxtui.render.tables import NO_LAYERS, layer_lines
+from jaxtui.stops.summary import Layer
+
+
+class LayersPane(CursorView):
+    """Each module's output and gradient, in call order."""
+
+    HEADING = 1
+
+    def __init__(self, send: Callable[[object], None]) -> None:
+        super().__init__(id="layers")
+        self._send = send
+        self._place: messages.TreeId | None = None
+        self._is_asked = False
+        self._layers: Sequence[Layer] | None = None
+        self._lines: tuple[int, list[Line]] | None = None
+
+    def show(self, place: messages.TreeId) -> None:
+        if self._place is None or place.stop != self._place.stop:
+            self._place, self._is_asked, self._layers = place, False, None
+            self.refresh()
+
+    def receive(self, view: messages.LayersView) -> None:
+        if view.place == self._place:
+            self._layers, self._lines = view.layers, None
+            self.resize_content(len(view.layers))
+            self.place_cursor(self.cursor)
+
+    def heading(self) -> Line:
+        if self._place and not self._is_asked:
+            self._is_asked = True
+            self._send(messages.AskLayers(self._place))
+        if self._layers is not None and not self._layers:
+            return [(f" {NO_LAYERS}", "dim")]
+        return self.line_at(-1)
+
+    def line_at(self, index: int) -> Line:
+        if not self._layers:
+            return []
+        if self._lines is None or self._lines[0] != self.room.width:
+            self._lines = self.room.width, layer_lines(self._layers, self.room.width - 2)
+        return [(" ", "plain"), *self._lines[1][1 + index]]

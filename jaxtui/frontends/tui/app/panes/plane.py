@@ -1,0 +1,73 @@
+"""What the grid and the heatmap have in common: an array, a cursor, and a line that reads it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxtui.frontends.tui.app.array_cursor import ArrayCursor
+from jaxtui.frontends.tui.app.lines import LineView
+from jaxtui.frontends.tui.link import messages
+from jaxtui.render.rows import index_text
+from jaxtui.render.spans import Line, Role
+from jaxtui.stops.summary import Row
+
+
+class Subject(NamedTuple):
+    """The array that the grid and the heatmap show."""
+
+    place: messages.TreeId
+    row: Row
+    spot: ArrayCursor
+
+
+class PlanePane(LineView):
+    """What the grid and the heatmap have in common: a cursor in one plane of an array."""
+
+    def __init__(self, id: str, send: Callable[[object], None]) -> None:
+        super().__init__(id=id)
+        self._send = send
+        self._subject: Subject | None = None
+        self._why_empty = ""
+
+    def show(self, subject: Subject | None, why_empty: str, is_new_value: bool) -> None:
+        is_other = not (subject and self._subject and subject.spot is self._subject.spot)
+        self._subject, self._why_empty = subject, why_empty
+        if is_other or is_new_value:
+            self.forget(is_other)
+        self.follow_spot()
+
+    def forget(self, is_other_array: bool) -> None:
+        """Drop what was fetched."""
+        raise NotImplementedError
+
+    def follow_spot(self) -> None:
+        """Bring the cursor into view."""
+        raise NotImplementedError
+
+    def move(self, down: int, right: int) -> None:
+        if self._subject:
+            self._subject.spot.move(down, right)
+            self.follow_spot()
+
+    def action_step(self, steps: int) -> None:
+        self.move(steps, 0)
+
+    def action_sideways(self, direction: int) -> None:
+        self.move(0, direction)
+
+    def action_jump(self, direction: int) -> None:
+        self.move(direction << 62, direction << 62)
+
+    def on_resize(self) -> None:
+        self.follow_spot()
+
+
+def readout(spot: ArrayCursor, text: str) -> Line:
+    if spot.remark:
+        return [(f" {spot.remark}", "notice")]
+    return [(f" {index_text(spot.index)} = ", "dim"), (text, role_of(text))] if text else []
+
+
+def role_of(text: str) -> Role:
+    if "NaN" in text or "inf" in text:
+        return "trouble"
+    return "dim" if text in ("0", "False") else "plain"

@@ -1,0 +1,121 @@
+"""The whole source file, with what its variables hold beside the lines that assign them."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from jaxtui.base.text import cell_width
+from jaxtui.frontends.tui.app.highlight import highlight, is_ready
+from jaxtui.frontends.tui.app.lines import CursorView, width_of
+from jaxtui.frontends.tui.link.messages import Annotation
+from jaxtui.render.rows import brief, trouble
+from jaxtui.render.spans import Line, Span, fit, joined
+
+# A longer file, or the first, is drawn plain at first, and in colour once a thread has lexed it.
+_HIGHLIGHT_AT_ONCE = 300
+_AFTER_THE_PAINT = 0.05
+
+
+class SourcePane(CursorView):
+    """The chosen frame's file, with values beside the lines that assigned them."""
+
+    def __init__(self) -> None:
+        super().__init__(id="source")
+        self._files: dict[int, list[Line]] = {}
+        self._widths: dict[int, int] = {}
+        self._unlexed: dict[int, Sequence[str]] = {}
+        self._place = (0, 0)
+        self._note = ""
+        self._annotations: dict[int, list[Annotation]] = {}
+        self._column = 0
+        self.breakpoints: Sequence[int] = ()
+
+    def add_file(self, source_id: int, lines: Sequence[str]) -> None:
+        self._files[source_id] = [[(line, "plain")] for line in lines]
+        self._widths[source_id] = max(map(cell_width, lines), default=0)
+        self._unlexed[source_id] = lines
+
+    def show(self, source_id: int, lineno: int, note: str) -> None:
+        moved = self._place != (source_id, lineno)
+        self._place, self._note = (source_id, lineno), note
+        if lines := self._unlexed.pop(source_id, None):
+            # Under test there is no first paint to hurry, and each screen must be final.
+            if len(lines) <= _HIGHLIGHT_AT_ONCE and (is_ready() or self.app.is_headless):
+                self._files[source_id] = highlight(lines)
+            else:
+                later = threading.Timer(_AFTER_THE_PAINT, self._lex, (source_id, lines))
+                later.daemon = True
+                later.start()
+        self.resize_content(len(self._lines) or 1, self._widths.get(source_id, 0) + self._gutter)
+        if moved:
+            self.cursor = lineno - 1
+            self._centre()
+
+    def annotate(self, annotations: Sequence[Annotation]) -> None:
+        self._annotations = {}
+        for annotation in annotations:
+            if annotation.lineno <= len(self._lines):
+                self._annotations.setdefault(annotation.lineno, []).append(annotation)
+        self._column = max((width_of(self._lines[n - 1]) for n in self._annotations), default=0)
+        self.refresh()
+
+    def on_resize(self) -> None:
+        self._centre()
+
+    def _centre(self) -> None:
+        # The lines that have run matter more than those to come.
+        self.jump_to(0, self.cursor - self.room.height * 2 // 3)
+
+    def background_at(self, index: int) -> str | None:
+        if self.has_focus and index == self.cursor:
+            return "cursor"
+        return "marked" if self._lines and index + 1 == self._place[1] else None
+
+    def line_at(self, index: int) -> Line:
+        if not self._lines:
+            return [(f" {self._note}", "dim")]
+        is_current = index + 1 == self._place[1]
+        gutter: Line = [
+            ("▶" if is_current else "●" if index + 1 in self.breakpoints else " ", "notice"),
+            (f"{index + 1:>{self._gutter - 3}}  ", "notice" if is_current else "dim"),
+        ]
+        return [*gutter, *self._with_values(self._lines[index], index + 1)]
+
+    @property
+    def _lines(self) -> list[Line]:
+        return self._files.get(self._place[0], [])
+
+    @property
+    def _gutter(self) -> int:
+        return len(str(len(self._lines))) + 4
+
+    def _with_values(self, code: Line, lineno: int) -> Line:
+        annotations = self._annotations.get(lineno)
+        if not annotations:
+            return code
+        room = self.room.width - self._gutter - 1
+        values = _describe(annotations, with_range=True)
+        if width_of(code) + width_of(values) + 3 > room:
+            values = _describe(annotations, with_range=False)
+        column = max(min(self._column, room - width_of(values) - 3), width_of(code)) + 3
+        alarm = joined(trouble(found.row.summary) for found in annotations)
+        if alarm and column + width_of(values) > room and not self.scroll_x:
+            return [*fit(code, room - width_of(alarm) - 1), (" ", "plain"), *alarm]
+        return [*fit(code, column), *fit(values, max(room - column + self.scroll_offset.x, 0))]
+
+    def _lex(self, source_id: int, lines: Sequence[str]) -> None:
+        self._files[source_id] = highlight(lines)
+        with suppress(RuntimeError):  # The app has ended.
+            self.call_later(self.refresh)
+
+
+def _describe(annotations: list[Annotation], with_range: bool) -> list[Span]:
+    """Variables that read the same are named together. "now" marks a value from another line."""
+    names: dict[Line, list[str]] = {}
+    for found in annotations:
+        now: Line = [] if found.certain else [("now ", "dim")]
+        names.setdefault((*now, *brief(found.row, with_range)), []).append(found.row.name)
+    if len(annotations) == 1 and annotations[0].certain:
+        return list(*names)
+    parts: list[Line] = [[(", ".join(same) + " ", "dim"), *text] for text, same in names.items()]
+    return joined(parts, " · ")

@@ -1,0 +1,333 @@
+"""The one screen: its panes, its bars, and what the keys do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal
+from textual.content import Content
+from textual.screen import Screen
+from textual.widget import Widget
+from textual.widgets import Static
+
+from jaxtui.frontends.tui.app import keys
+from jaxtui.frontends.tui.app.array_cursor import ArrayCursor
+from jaxtui.frontends.tui.app.bars import Bar, Footer
+from jaxtui.frontends.tui.app.browser import StopBrowser
+from jaxtui.frontends.tui.app.entry import EntryLine
+from jaxtui.frontends.tui.app.header import header_left, header_right
+from jaxtui.frontends.tui.app.help import HelpScreen
+from jaxtui.frontends.tui.app.layout import LISTS, VIEWS, PaneLayout
+from jaxtui.frontends.tui.app.panes.console import ConsolePane
+from jaxtui.frontends.tui.app.panes.output import OutputPane
+from jaxtui.frontends.tui.app.preferences import Preferences
+from jaxtui.frontends.tui.app.timeline import TimelineBar
+from jaxtui.frontends.tui.link import messages
+from jaxtui.stops.summary import NO_LENS
+
+_ORDERS = ("", "size", "magnitude")
+
+
+class DebuggerScreen(Screen[None]):
+    """Holds the panes, and has an `action_` method for each key."""
+
+    AUTO_FOCUS = "#variables"
+    BINDINGS: ClassVar[list[BindingType]] = keys.bindings()
+
+    def __init__(
+        self,
+        send: Callable[[object], None],
+        listen: Callable[[], None],
+        preferences: Preferences,
+        spools: Sequence[int],
+    ) -> None:
+        """`listen` is called as soon as the panes are there."""
+        super().__init__()
+        self._listen = listen
+        self.browser = browser = StopBrowser(send, self._show_place)
+        self.console = ConsolePane(send, preferences)
+        self.output = OutputPane(spools)
+        self._viewer = viewer = browser.viewer
+        lists = [browser.variables, browser.model, browser.layers, browser.history]
+        self._rows = [
+            Horizontal(browser.frames, browser.source, id="top"),
+            Horizontal(*lists, viewer.histogram, viewer.grid, viewer.heatmap, id="middle"),
+            Horizontal(self.console, self.output, id="bottom"),
+        ]
+        panes = [browser.frames, browser.source, *lists, viewer.histogram, viewer.grid]
+        self._panes: dict[str, Widget] = {
+            str(pane.id): pane for pane in (*panes, viewer.heatmap, self.console, self.output)
+        }
+        self._entry = EntryLine(self._end_typing)
+        self._typing_for = "variables"
+        self._arrangement = PaneLayout(self._panes)
+        self._header = Bar("header")
+        self._timeline = TimelineBar()
+        self._notices = Static(id="notices")
+        self._footer = Footer()
+        self._status = ""
+        self._is_blank = True
+        self._notices_shown: Sequence[str] = ()
+
+    @property
+    def commands(self) -> Sequence[messages.CommandInfo]:
+        return self.browser.paused.commands if self.browser.paused else ()
+
+    def compose(self) -> ComposeResult:
+        for pane in self._panes.values():
+            pane.add_class("pane", update=False)
+            pane.auto_links = False
+        yield from (
+            self._header,
+            self._timeline,
+            self._notices,
+            *self._rows,
+            self._entry,
+            self._footer,
+        )
+
+    def on_mount(self) -> None:
+        self._listen()
+        self._fit()
+        self._show_place()
+
+    def on_screen_resume(self, event: events.ScreenResume) -> None:
+        event.refresh_styles = False  # They are current, and the first paint would wait for it.
+
+    def on_resize(self) -> None:
+        self._fit()
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        self._show_hints()
+
+    def reveal(self) -> None:
+        """Until now nothing is drawn: empty panes would only delay the full ones."""
+        if self._is_blank:
+            self._is_blank = False
+            self.refresh()
+
+    def _compositor_refresh(self) -> None:
+        # `App.batch_update` would render each frame, and then throw it away.
+        if not self._is_blank:
+            super()._compositor_refresh()
+
+    def show_status(self, status: str) -> None:
+        if status != self._status:
+            self._status = status
+            self._show_place()
+
+    def read_output(self) -> None:
+        if self.output.read_more() and not self.output.display:
+            self._arrangement.badge("output", "●")
+
+    def action_continue(self) -> None:
+        self.console.request(messages.RequestContinue())
+
+    def action_step(self, kind: Any) -> None:
+        self.console.request(messages.RequestStep(kind))
+
+    def action_lane(self, direction: int) -> None:
+        self.console.request(messages.RequestLane(direction))
+
+    def action_stop(self, choice: Any) -> None:
+        self.console.request(messages.RequestStop(choice))
+
+    def action_nonfinite(self) -> None:
+        self.console.request(messages.RequestNonfinite())
+
+    def action_enter(self, line: str) -> None:
+        self.action_show("console")
+        self.console.run_line(line)
+
+    def action_type(self, text: str) -> None:
+        self.action_show("console")
+        if text:
+            self.console.prompt.prefill(text)
+
+    def action_frame(self, direction: int) -> None:
+        self.browser.select_frame(self.browser.frames.neighbour(direction))
+
+    def action_filter(self) -> None:
+        browser = self.browser
+        self.action_show("variables")
+        self._begin_typing(
+            "filter",
+            browser.lens.words,
+            lambda words: browser.look_through(replace(browser.lens, words=words.strip())),
+        )
+
+    def action_only_trouble(self) -> None:
+        self.action_show("variables")
+        lens = self.browser.lens
+        self.browser.look_through(replace(lens, only_trouble=not lens.only_trouble))
+
+    def action_sort(self) -> None:
+        self.action_show("variables")
+        lens = self.browser.lens
+        order = _ORDERS[(_ORDERS.index(lens.order) + 1) % len(_ORDERS)]
+        self.browser.look_through(replace(lens, order=order))
+
+    def action_copy_path(self) -> None:
+        if (row := self._viewer.row) and not row.is_more:
+            self.app.copy_to_clipboard(row.expression)
+            self.console.write([[("Copied ", "dim"), (row.expression, "name")]])
+
+    def action_origin(self) -> None:
+        if row := self.browser.variables.selected:
+            self.console.request(messages.RequestOrigin(row.path[0]))
+
+    def action_why(self) -> None:
+        self.action_enter("why")
+        self._set_zoom("console")
+
+    def action_histogram(self) -> None:
+        if self._viewer.histogram.display:
+            self._viewer.cycle_histogram()
+        self.action_show("histogram")
+
+    def action_heatmap(self) -> None:
+        if self._pane == "heatmap":
+            self._viewer.heatmap.toggle_picture()
+        self.action_show("heatmap")
+
+    def action_magnify(self, direction: int) -> None:
+        self.action_show("heatmap")
+        self._viewer.heatmap.zoom(direction)
+
+    def action_search(self, target: str) -> None:
+        self._show_values()
+        self._viewer.search(target)
+
+    def action_axis(self, is_across: bool) -> None:
+        self._show_values()
+        self._viewer.change(lambda spot: spot.cycle_axis(is_across))
+
+    def action_along(self, direction: int) -> None:
+        self._show_values()
+        if direction:
+            self._viewer.change(lambda spot: spot.step(direction))
+        else:
+            self._viewer.change(ArrayCursor.choose_next_stepped_axis)
+
+    def action_slice(self) -> None:
+        self._show_values()
+        if (row := self._viewer.row) and self._viewer.spot:
+            title = f"slice of {row.type}"
+            self._begin_typing(title, "", lambda text: self._viewer.change(lambda s: s.slice(text)))
+
+    def action_add_breakpoint(self) -> None:
+        """The first press goes to the source, where the cursor can be seen and moved."""
+        if self._pane != "source":
+            self.action_show("source")
+        elif place := self.browser.line_under_cursor:
+            self.console.request(messages.RequestBreakpoint(*place))
+
+    def action_toggle_libraries(self) -> None:
+        self.browser.frames.toggle_libraries()
+        if not self.browser.frames.display:
+            self.action_show("frames")
+
+    def action_show(self, name: str) -> None:
+        self._arrangement.bring_to_front(name)
+        listed = self._arrangement.latest_of(LISTS[:2])
+        self.browser.select_from(is_model=listed == "model")
+        # Beside a list, a histogram is best left to follow its cursor.
+        self._focus(listed if name == "histogram" and self._panes[listed].display else name)
+        needs_room = not self.browser.variables.display or self._viewer.heatmap.display
+        self._rows[1].set_class(needs_room, "tall")
+        if name == "output":
+            self._arrangement.badge("output", "")
+
+    def action_cycle(self, direction: int) -> None:
+        order = self._arrangement.order
+        name = order[(order.index(self._pane) + direction) % len(order)]
+        self.action_show(name)
+        self._focus(name)
+
+    def action_zoom(self) -> None:
+        self._set_zoom(None if self._arrangement.is_zoomed else self._pane)
+
+    def action_back(self) -> None:
+        if self._entry.display and self._typing_for != "variables":
+            self._entry.close()
+            return
+        if self._pane == "variables" and not self._arrangement.is_zoomed:
+            self.browser.look_through(NO_LENS)
+        self._set_zoom(None)
+        self.action_show("variables")
+        self._entry.close()
+
+    def action_help(self) -> None:
+        self.app.push_screen(HelpScreen(self.commands))
+
+    @property
+    def _pane(self) -> str:
+        chain = self.focused.ancestors_with_self if self.focused else []
+        return next((str(node.id) for node in chain if node.id in self._panes), self._typing_for)
+
+    def _show_values(self) -> None:
+        self.action_show(self._arrangement.latest_of(VIEWS[1:]))
+
+    def _begin_typing(self, title: str, text: str, apply: Callable[[str], None]) -> None:
+        self._typing_for, self._footer.display = self._pane, False
+        self._entry.open(title, text, apply, is_live=self._pane == "variables")
+
+    def _end_typing(self) -> None:
+        self._footer.display = True
+        if self.focused is None or self._entry in self.focused.ancestors:
+            self._focus(self._typing_for)
+
+    def _focus(self, name: str) -> None:
+        # `Widget.focus` takes effect later, after keys that are meant for the widget.
+        self.set_focus(self.console.prompt if name == "console" else self._panes[name], False)
+        self._show_hints()  # In this frame: the message about the focus would take another.
+
+    def _set_zoom(self, name: str | None) -> None:
+        self._arrangement.zoom(name)
+        self.set_class(name is not None, "zoomed")
+
+    def _fit(self) -> None:
+        self._arrangement.bring_to_front(self._pane)
+        self._arrangement.fit(self.app.size)
+        self.set_class(self._arrangement.is_narrow, "narrow")
+
+    def _show_hints(self) -> None:
+        paused = self.browser.paused
+        uses = {
+            "[]": paused and paused.lanes,
+            "n s r": paused and paused.can_step,
+            "B O N": paused and paused.timeline,
+            "W": paused and paused.has_why,
+        }
+        absent = [word for words, is_used in uses.items() if not is_used for word in words.split()]
+        self._footer.show_hints(keys.hints(self._pane, absent))
+
+    def _show_place(self) -> None:
+        self._show_hints()
+        paused, lens = None, self.browser.lens
+        if self.browser.on_display:
+            paused, index = self.browser.on_display
+            frame = paused.frames[index]
+            self._arrangement.badge("variables", f"({frame.note})" if frame.note else "")
+            self._arrangement.leave_out(
+                [n for n in ("layers", "history") if n not in paused.extras]
+            )
+            labels = [
+                f"/{lens.words} " if lens.words else "",
+                "trouble only " if lens.only_trouble else "",
+                f"by {lens.order} " if lens.order else "",
+            ]
+            subtitle = Content.assemble(("".join(labels), "$role-notice"), frame.function)
+            self.browser.variables.border_subtitle = subtitle
+            self._show_notices(paused.notices)
+            self._timeline.show_timeline(paused.timeline)
+        self._header.show(header_left(paused), header_right(paused, self._status))
+
+    def _show_notices(self, notices: Sequence[str]) -> None:
+        if notices != self._notices_shown:
+            self._notices_shown = notices
+            self._notices.update(Content("\n".join(notices)))
+            self._notices.display = bool(notices)

@@ -1,0 +1,136 @@
+"""The program's side of the app: starts it, lends it the terminal, and takes the terminal back."""
+
+import builtins
+import contextlib
+import subprocess
+import threading
+import time
+
+from jaxtui.base import progress
+from jaxtui.base.text import printable
+from jaxtui.base.threads import can_spawn, is_exiting, is_helper, spawn
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.resume import Quit, Resume, Step
+from jaxtui.frontends.tui.link import app_process, messages, turns
+from jaxtui.frontends.tui.link.channel import Channel, LinkClosed
+from jaxtui.frontends.tui.link.output import flush_streams
+from jaxtui.frontends.tui.link.terminal import Terminal
+from jaxtui.frontends.tui.serving.server import Server
+
+# After `c` the app keeps the screen this long, so that the next stop does not flicker.
+LINGER_SECONDS = 0.3
+# After a step it waits for the compiled call to end, and then for its recording.
+_CALL_SECONDS, _RECORDING_SECONDS = 2.0, 30.0
+_ANSWER_SECONDS = 5.0
+
+
+class AppInTerminal:
+    """Its `show` is the front end of a program that has a terminal."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._input = builtins.input
+        self._lent = False
+        self._lock = threading.RLock()
+        self._resumed = threading.Event()
+        started = app_process.start(terminal)
+        self._process, self._output = started.process, started.output
+        self._channel = Channel(started.link)
+        self._server = Server(self._channel)
+
+    def show(self, debugger: Debugger, lingers: bool = True) -> Resume:
+        self._resumed.set()
+        with self._lock:
+            try:
+                if not self._lent:
+                    turns.take()
+                    self._lent = True
+                    self._terminal.remember()
+                    self._output.hold()
+                    builtins.input = self._input_on_own_terminal
+                resume = self._server.serve(debugger, idle=flush_streams)
+            except BaseException:
+                self._take_back()
+                raise
+            # An exit handler that is registered during exit never runs.
+            is_last = debugger.breakpoints.detached or (is_exiting() and not _closes_at_exit)
+            if is_last or not lingers or not can_spawn():
+                self._take_back()
+            elif resume != Quit():
+                self._resumed = next_stop = threading.Event()
+                is_step = isinstance(resume, Step)
+                ends_call = is_step and debugger.steps.records and not debugger.live.timeline
+                patience = _CALL_SECONDS if ends_call else LINGER_SECONDS
+                spawn(lambda: self._linger(next_stop, patience, is_step))
+        return resume
+
+    def close(self) -> str:
+        """End the app, and say how it ended."""
+        self._resumed.set()
+        with self._lock:
+            self._take_back()
+            self._channel.close()
+            status = self._wait()
+            self._output.close()
+        return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+
+    def _linger(self, next_stop: threading.Event, patience: float, is_step: bool) -> None:
+        began = time.monotonic()
+        until = began + patience
+        while time.monotonic() < min(until, began + _RECORDING_SECONDS):
+            if next_stop.wait(LINGER_SECONDS / 3):
+                return
+            if is_step and (text := progress.current()):
+                until = time.monotonic() + LINGER_SECONDS
+                with self._lock, contextlib.suppress(LinkClosed):
+                    if self._lent and not next_stop.is_set():
+                        self._channel.send(messages.Progress(printable(text)))
+        with self._lock:
+            if not next_stop.is_set():
+                self._take_back()
+        # A child process that started meanwhile still writes to the files that held the output.
+        while not next_stop.wait(0.2):
+            with self._lock:
+                if not self._lent:
+                    self._output.replay()
+
+    def _take_back(self) -> None:
+        if not self._lent:
+            return
+        try:
+            self._channel.send(messages.Release())
+            self._wait_for_release()
+        except (LinkClosed, TimeoutError):
+            self._wait(patience=0.5)
+            self._terminal.repair()
+        finally:
+            self._lent = False
+            self._server.forget_typed_ahead()
+            self._output.release()
+            turns.give_up()
+            if builtins.input == self._input_on_own_terminal:
+                builtins.input = self._input
+
+    def _wait_for_release(self) -> None:
+        """Whatever was typed for a stop that did not come is dropped."""
+        message = None
+        while not isinstance(message, messages.Released):
+            # This takes an instant, and output that is replayed before it is lost from view.
+            with contextlib.suppress(KeyboardInterrupt):
+                message = self._channel.receive(_ANSWER_SECONDS)
+
+    def _input_on_own_terminal(self, *prompt: object) -> str:
+        """Stands in for `input`, which would compete with the app for the keys."""
+        if not is_helper():
+            with self._lock:
+                self._take_back()
+        return self._input(*prompt)
+
+    def _wait(self, patience: float = _ANSWER_SECONDS) -> int:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(patience)
+        self._process.kill()
+        return self._process.wait()
+
+
+_closes_at_exit = not is_exiting()

@@ -1,0 +1,75 @@
+"""Starts the app's process. It leaves the terminal alone until its first message comes."""
+
+import atexit
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+from jaxtui.base.package import PACKAGE_FOLDER
+from jaxtui.frontends.tui.link.output import HeldOutput
+from jaxtui.frontends.tui.link.terminal import Terminal
+
+# -P keeps the user's folder off the path, where a file such as `rich.py` would hide a library.
+_COMMAND = (
+    "import sys; sys.path.append(sys.argv.pop(1));"
+    " from jaxtui.frontends.tui.app.main import main; main()"
+)
+_PATIENCE = 60.0
+_started_early: list["AppProcess"] = []
+
+
+class AppProcess:
+    def __init__(self, terminal: Terminal) -> None:
+        self.output = HeldOutput()
+        self.link, theirs = socket.socketpair()
+        descriptors = [theirs.fileno(), *self.output.descriptors()]
+        root = os.path.dirname(PACKAGE_FOLDER)
+        # The app must measure the terminal: these two would fix its size for good.
+        environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _COMMAND, root, *map(str, descriptors)],
+                stdin=terminal.descriptor,
+                stdout=terminal.descriptor,
+                stderr=terminal.descriptor,
+                pass_fds=descriptors,
+                env=environment | {"PYTHONIOENCODING": "utf-8"},
+            )
+
+    def discard(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.link.close()
+        self.output.close()
+
+
+def start(terminal: Terminal) -> AppProcess:
+    with contextlib.suppress(IndexError):
+        early = _started_early.pop()
+        if early.process.poll() is None:
+            return early
+        early.discard()  # Ctrl-C reached it before it could ignore that.
+    return AppProcess(terminal)
+
+
+def start_early() -> None:
+    """Let the app load while the debugger does, or XLA compiles. It ends if no stop comes."""
+    with contextlib.suppress(OSError, RuntimeError):  # The stop will try again, and report it.
+        terminal = Terminal.find()
+        if terminal and terminal.is_foreground() and not _started_early:
+            _started_early.append(AppProcess(terminal))
+            timer = threading.Timer(_PATIENCE, discard_unused)
+            timer.name, timer.daemon = "jaxtui", True
+            timer.start()
+
+
+def discard_unused() -> None:
+    with contextlib.suppress(IndexError):
+        _started_early.pop().discard()
+
+
+atexit.register(discard_unused)
+os.register_at_fork(after_in_child=_started_early.clear)

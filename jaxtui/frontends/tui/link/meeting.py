@@ -1,0 +1,147 @@
+"""Where a waiting job and `jaxtui attach` find each other: a Unix socket in a private folder.
+
+Whoever connects can run code in the job, so both ends make sure that the other is the same user.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import stat
+import struct
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxtui.base.text import printable
+
+FOLDER_VARIABLE = "JAXTUI_SOCKET_DIR"
+_ATTACH = b"A"
+_ANSWER_SECONDS = 5.0
+_MAX_GREETING = 1 << 16
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """What a job says to each connection. Every release must be able to read it."""
+
+    pid: int
+    header: str
+    program: str
+    version: str
+    python: str
+
+
+def private_folder() -> str:
+    """Not under $TMPDIR or $XDG_RUNTIME_DIR: a scheduler gives those other values than ssh does."""
+    path = os.environ.get(FOLDER_VARIABLE) or f"/tmp/jaxtui-{os.getuid()}"
+    os.makedirs(path, 0o700, exist_ok=True)
+    found = os.lstat(path)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise PermissionError(
+            f"{path} is not a folder that is yours alone. Run `chmod 700` on it, or name"
+            f" another in {FOLDER_VARIABLE}"
+        )
+    return os.path.abspath(path)
+
+
+def own_version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("jaxtui")
+    except PackageNotFoundError:
+        return "unknown"
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[socket.socket]:
+    path = _path(os.getpid())
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # A killed process had this id.
+    with socket.socket(socket.AF_UNIX) as listener:
+        with _address(path) as address:
+            listener.bind(address)
+        try:
+            os.chmod(path, 0o600)
+            listener.listen()
+            yield listener
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def greet(connection: socket.socket, header: str) -> bool:
+    """Return whether the other end is the same user, and wants to attach."""
+    if not _is_same_user(connection):
+        return False
+    program = " ".join(getattr(sys, "argv", ()))[:200]
+    greeting = Greeting(os.getpid(), header[:2000], program, own_version(), sys.executable)
+    try:
+        connection.settimeout(_ANSWER_SECONDS)
+        data = json.dumps(dataclasses.asdict(greeting)).encode() + b"\n"
+        connection.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
+        return connection.recv(1) == _ATTACH
+    except OSError:
+        return False
+
+
+def waiting_jobs() -> list[Greeting]:
+    found = []
+    names = (name.removesuffix(".socket") for name in os.listdir(private_folder()))
+    for pid in sorted(map(int, filter(str.isdecimal, names))):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            found.append(_call(connection, pid))
+    return found
+
+
+def attach(pid: int) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        _call(connection, pid)
+        connection.sendall(_ATTACH)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _call(connection: socket.socket, pid: int) -> Greeting:
+    connection.settimeout(_ANSWER_SECONDS)
+    with _address(_path(pid)) as address:
+        connection.connect(address)
+    if not _is_same_user(connection):
+        raise PermissionError("the job is another user's")
+    with connection.makefile("rb") as stream:
+        line = stream.readline(_MAX_GREETING)
+    try:
+        said = json.loads(line)
+        texts = (printable(said[field.name]) for field in dataclasses.fields(Greeting)[1:])
+        return Greeting(pid, *texts)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ConnectionError("it does not answer as a waiting job does") from None
+
+
+def _path(pid: int) -> str:
+    return os.path.join(private_folder(), f"{pid}.socket")
+
+
+@contextlib.contextmanager
+def _address(path: str) -> Iterator[str]:
+    """A socket's address may have about 100 bytes. Linux can reach a folder by its descriptor."""
+    if len(os.fsencode(path)) < 100 or sys.platform != "linux":
+        yield path
+        return
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    if sys.platform != "linux":
+        return True  # The folder's mode is the only guard.
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.getuid())

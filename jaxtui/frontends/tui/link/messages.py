@@ -1,0 +1,378 @@
+"""Everything that the program and the app say to each other.
+
+`stop` numbers the stops, so that an answer about an earlier one is never shown as current.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, dataclass_transform
+
+from jaxtui.render.spans import Line
+from jaxtui.stops.plane import Plane
+from jaxtui.stops.summary import Index, Layer, Lens, ModelRow, Path, Row, Summary
+
+
+@dataclass_transform()
+class _Message:
+    """A dataclass that compiles one method, not six: the app's first paint waits for these."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # Else `dataclass` works out a signature.
+        dataclass(cls, repr=False, eq=False)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+
+class CommandInfo(_Message):
+    """A command, for help and the palette."""
+
+    name: str
+    usage: str
+    summary: str
+    takes_arguments: bool
+
+
+class FrameInfo(_Message):
+    """A row of the Frames pane."""
+
+    function: str
+    filename: str
+    lineno: int
+    library: bool
+    note: str
+
+
+class Annotation(_Message):
+    """A value to show beside the line that assigned it."""
+
+    lineno: int
+    row: Row
+    certain: bool
+
+
+class TimelineView(_Message):
+    """What the timeline's bar draws."""
+
+    position: int
+    count: int
+    depths: Sequence[int]
+    """Of the moments, or of equal runs of them if there are many."""
+    troubled: Sequence[bool]
+
+
+class TreeId(_Message):
+    """The tree that a path belongs to."""
+
+    stop: int
+    frame: int
+    in_model: bool = False
+
+
+# The app's questions. Of most kinds only the latest is answered.
+
+
+class AskFrame(_Message):
+    """For the variables that are unfolded, and the source."""
+
+    place: TreeId
+    shown: Sequence[tuple[Path, int]]
+    lens: Lens
+
+
+class AskModel(_Message):
+    """For the rows of the Model tab that are in view."""
+
+    place: TreeId
+    toggled: Sequence[Path]
+    top: int
+    height: int
+
+
+class AskLayers(_Message):
+    """For the rows of the Layers tab."""
+
+    place: TreeId
+
+
+class AskHistory(_Message):
+    """For the charts of one watch, at this size."""
+
+    place: TreeId
+    name: str
+    width: int
+    height: int
+
+
+class AskSummaries(_Message):
+    """For statistics, which come one by one."""
+
+    place: TreeId
+    paths: Sequence[Path]
+
+
+class AskCells(_Message):
+    """For the grid's window on an array."""
+
+    place: TreeId
+    path: Path
+    plane: Plane
+
+
+class AskTiles(_Message):
+    """For the heatmap's window on an array, in blocks of this size."""
+
+    place: TreeId
+    path: Path
+    plane: Plane
+    block: tuple[int, int]
+    as_picture: bool
+
+
+class AskFind(_Message):
+    """For an element to jump to."""
+
+    place: TreeId
+    path: Path
+    plane: Plane
+    target: str
+    """The "peak" of the plane; the array's "min" or "max"; or the next "trouble" after it."""
+
+
+# From the program.
+
+
+class Paused(_Message):
+    """A stop, or another lane or step of one, is on display."""
+
+    stop: int
+    header: str
+    cause: str
+    coordinates: Sequence[str]
+    frames: Sequence[FrameInfo]
+    frame: int
+    culprit: str | None
+    notices: Sequence[str]
+    commands: Sequence[CommandInfo]
+    lanes: str
+    """Which lanes met the condition, if there are lanes."""
+    pair: Sequence[str]
+    is_trouble: bool
+    position: tuple[int, int]
+    """This stop's number, and that of the one at which the program is paused."""
+    extras: Sequence[str]
+    """Which of "layers", "history" and "display" have something to show."""
+    top: int = 0
+    timeline: TimelineView | None = None
+    can_step: bool = False
+    has_why: bool = False
+
+
+class FrameView(_Message):
+    """The answer to `AskFrame`."""
+
+    place: TreeId
+    rows: Sequence[Row]
+    annotations: Sequence[Annotation]
+    breakpoints: Sequence[int]
+    source_id: int
+    source_note: str
+    source_lines: Sequence[str] | None
+    """None if they were sent before, under the same id."""
+
+
+class ModelView(_Message):
+    """The answer to `AskModel`."""
+
+    place: TreeId
+    total: int
+    top: int
+    rows: Sequence[ModelRow]
+    beside: Sequence[str]
+    has_gradient: bool
+
+
+class LayersView(_Message):
+    """The answer to `AskLayers`."""
+
+    place: TreeId
+    layers: Sequence[Layer]
+
+
+class HistoryView(_Message):
+    """The answer to `AskHistory`."""
+
+    place: TreeId
+    names: Sequence[tuple[str, bool]]
+    """Each watch, and whether it has met a NaN or an inf."""
+    selected: str
+    lines: Sequence[Line]
+
+
+class Summarized(_Message):
+    """One answer to `AskSummaries`. It may be an estimate, which a later one replaces."""
+
+    place: TreeId
+    path: Path
+    summary: Summary
+
+
+class Cells(_Message):
+    """The answer to `AskCells`."""
+
+    ask: AskCells
+    cells: Sequence[Sequence[str]]
+    """Every digit that the dtype holds."""
+
+
+class Tiles(_Message):
+    """The answer to `AskTiles`."""
+
+    ask: AskTiles
+    channels: Sequence[Sequence[Sequence[float]]]
+
+
+class Found(_Message):
+    """The answer to `AskFind`."""
+
+    ask: AskFind
+    index: Index | None
+    text: str
+
+
+class Completions(_Message):
+    """The answer to `AskCompletions`."""
+
+    text: str
+    start: int
+    words: Sequence[str]
+
+
+class Started(_Message):
+    """A typed line is being run."""
+
+    line: str
+
+
+class Printed(_Message):
+    """Lines for the console."""
+
+    lines: Sequence[Line]
+
+
+class Finished(_Message):
+    """A line or a request is done, and the program is still paused."""
+
+    moved_to: int | None
+    wants_more: bool
+
+
+class Handled(_Message):
+    """One more of the app's messages has been answered in full, or dropped."""
+
+
+class Running(_Message):
+    """The program goes on."""
+
+
+class Progress(_Message):
+    """Of work that will lead to the next stop."""
+
+    text: str
+
+
+class Release(_Message):
+    """Hand the terminal back, then answer `Released`. The next `Paused` lends it again."""
+
+
+# From the app.
+
+
+class AskCompletions(_Message):
+    """For what may follow this text at the prompt."""
+
+    text: str
+
+
+class RunLine(_Message):
+    """The user has typed this at the prompt."""
+
+    line: str
+    width: int
+
+
+class RequestContinue(_Message):
+    """To the next stop."""
+
+
+class RequestQuit(_Message):
+    """It does not wait for a line that is running."""
+
+
+class RequestStep(_Message):
+    """As the command of that name."""
+
+    kind: Literal["next", "step", "return", "until", "back"]
+
+
+class RequestLane(_Message):
+    """The one before, or after."""
+
+    direction: int
+
+
+class RequestStop(_Message):
+    """Look at the one before, or after."""
+
+    choice: Literal["prev", "next"]
+
+
+class RequestOrigin(_Message):
+    """Go to the line that made a variable."""
+
+    name: str
+
+
+class RequestNonfinite(_Message):
+    """Go to the first NaN or inf of the recording, or to the next."""
+
+
+class RequestBreakpoint(_Message):
+    """Add one at this line."""
+
+    filename: str
+    lineno: int
+
+
+class RequestDisplays(_Message):
+    """Show the expressions of `display`."""
+
+
+Request = (
+    RequestContinue | RequestQuit | RequestStep | RequestLane | RequestStop | RequestOrigin
+    | RequestNonfinite | RequestBreakpoint | RequestDisplays
+)  # fmt: skip
+
+
+class Act(_Message):
+    """What a key asks of the `Debugger`. It is not echoed, and ends an unfinished statement."""
+
+    request: Request
+    width: int
+
+
+class SelectFrame(_Message):
+    """Typed lines are meant for this frame from now on."""
+
+    place: TreeId
+
+
+class Interrupt(_Message):
+    """Ctrl-C: end the line that is running, and drop those that wait."""
+
+
+class Released(_Message):
+    """The terminal is the program's again."""

@@ -1,0 +1,69 @@
+"""Finds the user's terminal, and repairs it after an app that could not."""
+
+import contextlib
+import functools
+import os
+import sys
+import termios
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+# Undoes what Textual's driver sets: keyboard protocol, mouse, focus and resize reports, bracketed
+# paste, line wrap, synchronized output, colours, the alternate screen and the cursor.
+_RESET = (
+    b"\x1b[<u\x1b[?1000l\x1b[?1003l\x1b[?1015l\x1b[?1006l\x1b[?1016l\x1b[?1004l\x1b[?2048l"
+    b"\x1b[?2004l\x1b[?7h\x1b[?2026l\x1b[0m\x1b[?1049l\x1b[?25h"
+)
+
+
+class Terminal:
+    """The controlling terminal, which the program lends to the app."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._settings: list[Any] | None = None
+
+    @staticmethod
+    @functools.cache
+    def find() -> "Terminal | None":
+        """The controlling terminal, which is there even if the standard streams are pipes."""
+        for path in ["/dev/tty", os.ttyname(0)] if os.isatty(0) else ["/dev/tty"]:
+            with contextlib.suppress(OSError):
+                return Terminal(os.open(path, os.O_RDWR | os.O_NOCTTY))
+        return None
+
+    def is_foreground(self) -> bool:
+        try:
+            return os.tcgetpgrp(self.descriptor) == os.getpgrp()
+        except OSError:
+            return os.isatty(self.descriptor)  # It has no job control over us, or has hung up.
+
+    def remember(self) -> None:
+        with contextlib.suppress(termios.error):
+            self._settings = termios.tcgetattr(self.descriptor)
+
+    def repair(self, settings_too: bool = True) -> None:
+        with contextlib.suppress(OSError, termios.error):
+            os.write(self.descriptor, _RESET)
+            if self._settings and settings_too:
+                termios.tcsetattr(self.descriptor, termios.TCSAFLUSH, self._settings)
+
+    @contextlib.contextmanager
+    def opened_without_blocking(self) -> Iterator[int]:
+        """Opened anew, since the flag would also make writes on our descriptor fail."""
+        try:
+            descriptor = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            descriptor = os.open(os.ttyname(self.descriptor), os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
+    def as_input(self) -> Iterator[TextIO]:
+        if os.isatty(0):
+            yield sys.stdin
+            return
+        with open(self.descriptor, errors="replace", closefd=False) as stream:
+            yield stream

@@ -1,0 +1,54 @@
+"""Processes that share a terminal take turns at it.
+
+Each terminal has one byte of a file to lock. The system frees such a lock when its process dies,
+and a forked child does not inherit it.
+"""
+
+import contextlib
+import fcntl
+import functools
+import os
+from collections.abc import Iterator
+
+from jaxtui.base import workers
+from jaxtui.frontends.tui.link.meeting import private_folder
+from jaxtui.frontends.tui.link.terminal import Terminal
+
+_DEVICES = 1 << 32
+
+
+def take() -> None:
+    """Return at once if the turn is ours already. With no place for the lock, go without."""
+    with contextlib.suppress(OSError):
+        for position in _positions():
+            fcntl.lockf(_lock_file(), fcntl.LOCK_EX, 1, position)
+
+
+def give_up() -> None:
+    with contextlib.suppress(OSError):
+        fcntl.lockf(_lock_file(), fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    try:
+        take()
+        yield
+    finally:
+        give_up()
+
+
+@functools.cache
+def _lock_file() -> int:
+    return os.open(os.path.join(private_folder(), "terminals"), os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _positions() -> list[int]:
+    """/dev/tty does not say which terminal it is, but a session has only one.
+
+    A launcher may also start each worker in a session of its own, with the terminal as its input.
+    """
+    devices = [_DEVICES + os.fstat(0).st_rdev] if os.isatty(0) else []
+    if workers.parent() and not devices:  # Workers share their parent's pipe.
+        devices = [2 * _DEVICES + workers.parent().pid]
+    return [os.getsid(0), *devices] if Terminal.find() else devices

@@ -1,0 +1,142 @@
+"""Describes a stop for the app's panes."""
+
+from weakref import WeakKeyDictionary
+
+from jaxtui.base.text import printable
+from jaxtui.engine.commands import COMMANDS
+from jaxtui.engine.debugger import Debugger
+from jaxtui.frontends.tui.link import messages
+from jaxtui.frontends.tui.serving.answers import summarize_quick_ones
+from jaxtui.inspection.numerics.chunks import Checkpoint
+from jaxtui.inspection.variables.tree import rows_of
+from jaxtui.render.curves import side_by_side_curves
+from jaxtui.stops.source import Source
+from jaxtui.stops.stop import Frame, Stop, Timeline
+from jaxtui.stops.summary import PAGE
+
+_TIMELINE_PARTS = 400
+_COMMANDS = tuple(
+    messages.CommandInfo(c.names[-1], c.usage, c.summary, bool(c.arguments)) for c in COMMANDS
+)
+
+
+def describe(debugger: Debugger, serial: int) -> messages.Paused:
+    stop = debugger.stop
+    extras = {
+        "layers": stop.layers,
+        "history": debugger.live.curves,
+        "display": debugger.memory.displays,
+    }
+    return messages.Paused(
+        serial,
+        stop.header,
+        stop.cause,
+        _coordinates(stop),
+        [_frame_info(frame) for frame in stop.frames],
+        debugger.view.index,
+        stop.culprit,
+        [printable(notice) for notice in stop.notices],
+        _COMMANDS,
+        stop.lanes.overview if stop.lanes else "",
+        stop.pair or (),
+        stop.kind.is_trouble,
+        debugger.position,
+        [name for name, content in extras.items() if content],
+        stop.top,
+        _timeline_view(stop.timeline) if stop.timeline else None,
+        bool(stop.timeline or not debugger.steps.why_not),
+        bool(stop.why),
+    )
+
+
+def _timeline_view(timeline: Timeline) -> messages.TimelineView:
+    moments, count = timeline.moments, len(timeline.moments)
+    parts = min(count, _TIMELINE_PARTS)
+    runs = [moments[count * i // parts : count * (i + 1) // parts] for i in range(parts)]
+    return messages.TimelineView(
+        timeline.position,
+        count,
+        [max(moment.depth for moment in run) for run in runs],
+        [any(moment.troubled for moment in run) for run in runs],
+    )
+
+
+class SourceIds:
+    """Remembers which files the app has, so that each crosses the link once."""
+
+    def __init__(self) -> None:
+        self._ids: WeakKeyDictionary[Source, int] = WeakKeyDictionary()
+        self._count = 0
+
+    def send(self, source: Source) -> tuple[int, list[str] | None]:
+        if not source.lines:
+            return 0, []
+        if source in self._ids:
+            return self._ids[source], None
+        self._count += 1
+        self._ids[source] = self._count
+        return self._count, [printable(line) for line in source.lines]
+
+
+def frame_view(
+    debugger: Debugger, ask: messages.AskFrame, sources: SourceIds, checkpoint: Checkpoint
+) -> messages.FrameView:
+    frame, tree = debugger.stop.frames[ask.place.frame], debugger.view.tree(ask.place.frame)
+    visible = tree.visible(dict(ask.shown), ask.lens, checkpoint)
+    summarize_quick_ones(tree, [node for node, *_ in visible[:PAGE]])
+    roots = {root.name: root for root in tree.roots}
+    annotations = [
+        messages.Annotation(found.lineno, row, found.certain)
+        for found in frame.source.assignments(frame.function, frame.lineno)
+        if found.name in roots
+        and not (row := roots[found.name].row()).note
+        and (row.shape is not None or row.children)
+    ]
+    breakpoints = [
+        p.lineno for p in debugger.breakpoints if p.is_enabled and p.filename == frame.filename
+    ]
+    rows = list(rows_of(visible))
+    source_id, lines = sources.send(frame.source)
+    return messages.FrameView(
+        ask.place, rows, annotations, breakpoints, source_id, frame.source.note, lines
+    )
+
+
+def model_view(
+    debugger: Debugger, ask: messages.AskModel, checkpoint: Checkpoint
+) -> messages.ModelView:
+    table = debugger.view.model_table(ask.place.frame, checkpoint)
+    entries = table.visible(set(ask.toggled))
+    top = max(min(ask.top, len(entries) - ask.height), 0)
+    window = entries[top : top + ask.height]
+    summarize_quick_ones(table.tree, [node for entry, _ in window for node in entry.nodes])
+    rows = [table.row(*pair) for pair in window]
+    return messages.ModelView(ask.place, len(entries), top, rows, table.titles, table.has_gradient)
+
+
+def history_view(debugger: Debugger, ask: messages.AskHistory) -> messages.HistoryView:
+    """The charts are drawn here: their lines are smaller than their records."""
+    names: dict[str, bool] = {}
+    for curve in debugger.live.curves:
+        name = printable(curve.name)
+        names[name] = names.get(name, False) or curve.first_trouble is not None
+    opening = max(names, key=lambda name: (name == debugger.live.name, names[name]), default="")
+    selected = ask.name if ask.name in names else opening
+    curves = [curve for curve in debugger.live.curves if printable(curve.name) == selected]
+    lines = side_by_side_curves(curves, ask.width, ask.height)
+    return messages.HistoryView(ask.place, list(names.items()), selected, lines)
+
+
+def _coordinates(stop: Stop) -> list[str]:
+    """The header's coordinates, with the lane and the device in full."""
+    brief = stop.coordinates_with(lane_and_device=False)
+    lane = stop.lanes.position if stop.lanes else ""
+    context = [printable(part) for part in stop.context if part not in " ".join(stop.notices)]
+    return list(filter(None, [*brief, lane, *context, stop.device.label]))
+
+
+def _frame_info(frame: Frame) -> messages.FrameInfo:
+    function = printable(frame.qualname.rpartition("<locals>.")[2].removesuffix(".__call__"))
+    return messages.FrameInfo(
+        function, printable(frame.filename), frame.lineno, frame.library, frame.note
+    )

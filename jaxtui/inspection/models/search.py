@@ -1,0 +1,152 @@
+"""Finds the models in a stop's frames, and the gradients and optimizer states that match them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from jaxtui.inspection.models.adapters import ADAPTERS, Adapter
+from jaxtui.inspection.models.outline import Branch, outline
+from jaxtui.inspection.numerics.chunks import Checkpoint
+from jaxtui.inspection.variables.node import Node
+from jaxtui.jax_internals import arrays
+from jaxtui.stops.stop import Frame
+
+GRADIENT = "grad"
+_GRADIENT_NAME = re.compile(r"grad|^gs?$|^d_?(params?|model|weights|theta)$", re.I)
+_OPTIMIZER = frozenset({"optax", "nnx.Optimizer"})
+
+
+@dataclass(frozen=True)
+class FrameVariable:
+    """A variable that may hold a model, its gradient or its optimizer's state."""
+
+    branch: Branch
+    frame: Frame | None = None
+
+
+@dataclass(eq=False)
+class Model:
+    """A tree of parameters, with the trees that go beside it."""
+
+    branch: Branch
+    adapter: Adapter
+    frame: Frame | None
+    beside: dict[str, Branch] = field(default_factory=dict)
+    """Matching trees by their column's title. That of a gradient is GRADIENT."""
+    gradient_name: str = ""
+    is_gradient_guessed: bool = False
+    """Only a name speaks for it, or it fits another model as well."""
+
+
+def variables_of(
+    frames: Sequence[Frame], first: Frame, checkpoint: Checkpoint
+) -> list[FrameVariable]:
+    """Those of other frames than the first have their function in their name."""
+    found = []
+    for frame in [first, *(f for f in frames if f is not first and not (f.library or f.note))]:
+        for name, value in frame.variables.items():
+            step = str(name) if frame is first else f"{frame.function}:{name}"
+            branch = outline(Node(step, str(name), value, note=frame.note_on(name)), checkpoint)
+            if branch and not branch.node.is_array:
+                found.append(FrameVariable(branch, frame))
+    return found
+
+
+def find_models(
+    variables: Sequence[FrameVariable], among: Sequence[FrameVariable] = ()
+) -> list[Model]:
+    """`among` holds further places to look for gradients and optimizer states."""
+    candidates = [
+        Model(branch, adapter, variable.frame)
+        for variable in variables
+        for branch, adapter in _recognised(variable.branch)
+    ]
+    if not candidates:
+        # No name tells, so take the largest tree of floats in the nearest frame that has one.
+        trees = [v for v in variables if v.branch.signature is not None]
+        trees = [v for v in trees if v.frame is trees[0].frame]
+        trees.sort(key=lambda v: (_is_derived(v.branch) or v.branch.is_gradient, -_size(v.branch)))
+        candidates = [Model(v.branch, ADAPTERS[-1], v.frame) for v in trees[:1]]
+    candidates.sort(key=lambda model: not _is_readable(model))
+    models = [model for model in candidates if not _is_covered(model, candidates)]
+    for model in models:
+        for variable in [*variables, *among]:
+            _match(model, variable, variable.branch, "", models)
+    return models
+
+
+def _recognised(branch: Branch) -> Iterator[tuple[Branch, Adapter]]:
+    if branch.node.is_array or (_is_derived(branch) and "nnx.Module" not in branch.node.traits):
+        return
+    if adapter := next((one for one in ADAPTERS if one.recognises(branch)), None):
+        is_named_so = not branch.node.parent and re.match(r"grads?$|updates?$", branch.node.name)
+        if not (is_named_so or branch.is_gradient):
+            yield branch, adapter
+        return
+    for child in branch.children.values():
+        yield from _recognised(child)
+
+
+def _is_derived(branch: Branch) -> bool:
+    name = branch.node.name
+    return bool(branch.node.traits & _OPTIMIZER or _GRADIENT_NAME.search(name) or name == "updates")
+
+
+def _is_covered(model: Model, candidates: Sequence[Model]) -> bool:
+    """Whether it is part of a larger model, or another frame's copy of one."""
+    signature = model.adapter.trained(model.branch).signature
+    if signature is None:
+        return False
+    for other in candidates:
+        if other is model or _is_readable(other) < _is_readable(model):
+            continue
+        trained = other.adapter.trained(other.branch)
+        if trained.signature == signature:
+            are_two = other.frame is model.frame and "nnx.Module" in model.branch.node.traits
+            if candidates.index(other) < candidates.index(model) and not are_two:
+                return True
+        elif other.frame is not model.frame and any(
+            inner.signature == signature for inner in trained.walk()
+        ):
+            return True
+    return False
+
+
+def _match(
+    model: Model, variable: FrameVariable, branch: Branch, title: str, models: Sequence[Model]
+) -> None:
+    """`title` is the field of an optimizer's state that this branch is in."""
+    trained = model.adapter.trained(model.branch)
+    if branch.node.is_array or any(branch is other.branch for other in models):
+        return
+    if not branch.fits_into(trained):
+        for key, child in branch.children.items():
+            is_field = "optax" in branch.node.traits
+            _match(model, variable, child, key if is_field else title, models)
+        return
+    name = "".join(branch.node.path)
+    if title:
+        model.beside.setdefault(title, branch)
+    elif branch.is_gradient or any(map(_GRADIENT_NAME.search, _names(branch.node))):
+        owners = sum(branch.fits_into(other.adapter.trained(other.branch)) for other in models)
+        chosen = model.beside.get(GRADIENT)
+        if chosen is None or branch.is_gradient > chosen.is_gradient:
+            model.beside[GRADIENT], model.gradient_name = branch, name
+            model.is_gradient_guessed = not branch.is_gradient or owners > 1
+    elif variable.frame is model.frame and trained.fits_into(branch):
+        model.beside.setdefault(name, branch)
+
+
+def _names(node: Node | None) -> Iterator[str]:
+    while node:
+        yield node.name
+        node = node.parent
+
+
+def _size(branch: Branch) -> int:
+    return sum(leaf.node.size for leaf in branch.leaves())
+
+
+def _is_readable(model: Model) -> bool:
+    first = next(branch for branch in model.branch.walk() if branch.node.is_array)
+    return hasattr(first.node.value, "summary") or not arrays.why_unreadable(first.node.value)

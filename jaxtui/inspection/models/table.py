@@ -1,0 +1,154 @@
+"""The rows of the Model tab: every module and array, beside its gradient and optimizer state."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from jaxtui.base.text import printable
+from jaxtui.inspection.models.outline import Branch
+from jaxtui.inspection.models.search import GRADIENT, Model
+from jaxtui.inspection.variables.node import Node
+from jaxtui.inspection.variables.totals import Totals
+from jaxtui.inspection.variables.tree import Tree
+from jaxtui.stops.arrays import Sampled
+from jaxtui.stops.summary import ModelRow, Path
+
+_MAX_COLUMNS = 5
+
+
+@dataclass(eq=False)
+class ModelEntry:
+    node: Node
+    depth: int
+    beside: Sequence[Node | None]
+    count: int = 0
+    bytes: int = 0
+    text: str = ""
+    layers: int = 0
+    """The length of an array's first axis, if that runs over stacked layers."""
+    is_activation: bool = False
+    starts_open: bool = True
+    children: list["ModelEntry"] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.node, *filter(None, self.beside)]
+
+
+class ModelTable:
+    """The models of one frame, as rows that can be folded."""
+
+    def __init__(self, models: Sequence[Model], totals: Totals) -> None:
+        titles = dict.fromkeys(title for model in models for title in model.beside)
+        self._titles = sorted(titles, key=lambda title: title != GRADIENT)[:_MAX_COLUMNS]
+        self.has_gradient = GRADIENT in titles
+        names = {model.gradient_name for model in models} - {""}
+        gradient = ", ".join(sorted(names))
+        if any(model.is_gradient_guessed for model in models):
+            gradient = f"(guess) {gradient}"
+        self.titles = [printable(gradient if t == GRADIENT else t) for t in self._titles]
+        self.tree = Tree([], totals)
+        self._roots = [_Builder(model, self._titles).build() for model in models]
+
+    def visible(self, toggled: Collection[Path] = ()) -> list[tuple[ModelEntry, bool]]:
+        """Each entry on display, and whether it is open."""
+
+        def visit(entry: ModelEntry) -> Iterator[tuple[ModelEntry, bool]]:
+            is_open = entry.starts_open != (entry.node.path in toggled)
+            if is_open and entry.layers and not entry.children:
+                entry.children = [_layer(entry, index) for index in range(entry.layers)]
+            yield entry, is_open
+            for child in entry.children if is_open else ():
+                yield from visit(child)
+
+        return [pair for root in self._roots for pair in visit(root)]
+
+    def row(self, entry: ModelEntry, is_open: bool) -> ModelRow:
+        for node in entry.nodes:
+            self.tree.add(node)
+        row, children = entry.node.row(), len(entry.children) or entry.layers
+        text = entry.text or (row.text if entry.node.is_array and not row.shape else "")
+        name = row.name if entry.depth else row.expression
+        row = replace(row, name=name, children=children, shown=children * is_open, text=text)
+        beside = tuple(node.row() if node else None for node in entry.beside)
+        return ModelRow(row, entry.depth, entry.count, entry.bytes, beside, entry.is_activation)
+
+
+class _Builder:
+    def __init__(self, model: Model, titles: Sequence[str]) -> None:
+        self._model, self._adapter = model, model.adapter
+        self._seen: dict[int, Node] = {}
+        # By the identity of the NNX object, since a gradient has a shared one under one name only.
+        self._matches: list[dict[int, Node]] = [{} for _ in titles]
+        for matches, title in zip(self._matches, titles, strict=True):
+            if title in model.beside:
+                trained = self._adapter.trained(model.branch)
+                matches[_identity(model.branch)] = model.beside[title].node
+                matches.update(_paired(trained, model.beside[title]))
+
+    def build(self) -> ModelEntry:
+        return self._entry(self._model.branch, (), 0, False)
+
+    def _entry(
+        self, branch: Branch, keys: tuple[str, ...], layers: int, is_sown: bool
+    ) -> ModelEntry:
+        node, identity = branch.node, _identity(branch)
+        entry = ModelEntry(node, len(keys), [matches.get(identity) for matches in self._matches])
+        if (first := self._seen.setdefault(identity, node)) is not node:
+            entry.text = f"shared: this is {''.join(first.path)}"
+            return entry
+        is_sown |= "nnx.Intermediate" in node.traits
+        if node.is_array:
+            node.kind = self._adapter.kind(branch, keys)
+            node.is_param |= node.kind == "Param"
+            entry.count = node.size
+            entry.bytes = node.size * getattr(node.value.dtype, "itemsize", 0)
+            entry.is_activation = is_sown or node.kind == "Intermediate"
+            entry.layers, entry.starts_open = layers * (node.shape[:1] == (layers,)), False
+            return entry
+        if not layers and (layers := self._stacked(branch)):
+            entry.text = f"{layers} stacked layers"
+        entry.children = [
+            self._entry(child, (*keys, key), layers, is_sown)
+            for key, child in branch.children.items()
+        ]
+        # A module counts its parameters, and weighs all that it holds.
+        entry.count = sum(c.count for c in entry.children if c.children or c.node.is_param)
+        entry.bytes = sum(child.bytes for child in entry.children)
+        entry.starts_open = any(leaf.is_float for leaf in branch.walk())  # Not Rngs.
+        return entry
+
+    def _stacked(self, branch: Branch) -> int:
+        """The number of layers, if this branch is the whole of a stack."""
+        lengths = set()
+        for inner in branch.walk():
+            if inner.is_float:
+                lengths.add(inner.node.shape[:1])
+                if len(lengths) > 1:
+                    return 0
+        is_stacked = any(map(self._adapter.is_stacked_layer, branch.walk()))
+        return next(iter(lengths.pop()), 0) if is_stacked and lengths else 0
+
+
+def _identity(branch: Branch) -> int:
+    is_object = branch.node.traits & {"nnx.Module", "nnx.Variable"}
+    return id(branch.node.original if is_object else branch)
+
+
+def _paired(ours: Branch, theirs: Branch) -> Iterator[tuple[int, Node]]:
+    yield _identity(ours), theirs.node
+    for key, child in theirs.children.items():
+        yield from _paired(ours.children[key], child)
+
+
+def _layer(stack: ModelEntry, index: int) -> ModelEntry:
+    def part(node: Node) -> Node:
+        contents = node.contents()
+        is_whole = contents is not None and type(node.value) is not Sampled
+        value = contents[index, ...] if contents is not None and is_whole else None
+        return Node(f"[{index}]", f"layer {index}", value, node, "" if is_whole else "not copied")
+
+    beside = [node and part(node) for node in stack.beside]
+    count, size = stack.count // stack.layers, stack.bytes // stack.layers
+    return ModelEntry(
+        part(stack.node), stack.depth + 1, beside, count, size, "", 0, stack.is_activation
+    )

@@ -1,0 +1,113 @@
+"""Reads an array of any dtype and layout in chunks, so that memory stays flat and work can stop."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from jaxtui.stops.arrays import Array, flat
+
+CHUNK = 1 << 19
+_MAX_THREADS = 4
+_NICENESS = 5
+T = TypeVar("T")
+
+Checkpoint = Callable[[], None]
+"""Called between chunks. It raises if the result is no longer wanted."""
+
+
+def carry_on() -> None:
+    """The checkpoint of work that is always wanted."""
+
+
+def family(dtype: np.dtype[Any]) -> str:
+    """Return f (float), c (complex), i (integer or bool) or - (no number)."""
+    if dtype.kind in "fc":
+        return dtype.kind
+    if dtype.kind in "biu":
+        return "i"
+    if getattr(ml_dtypes, dtype.name, None) is dtype.type:
+        return "i" if "int" in dtype.name else "c" if "complex" in dtype.name else "f"
+    return "-"
+
+
+def widened(values: Array) -> Array:
+    """The same numbers, in a dtype that NumPy computes well in."""
+    wide = np.dtype({"f": np.float32, "c": np.complex64, "i": np.int32}[family(values.dtype)])
+    if values.dtype.itemsize < wide.itemsize:
+        return values.astype(wide)
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
+
+
+def real(values: Array) -> Array:
+    """Widen, and measure complex numbers by magnitude. NaN and inf stay what they are."""
+    values = widened(values)
+    if values.dtype.kind != "c":
+        return values
+    magnitudes = np.abs(values.astype(np.complex128))
+    capped = np.where(np.isfinite(values), np.minimum(magnitudes, np.finfo("f8").max), magnitudes)
+    return np.where(np.isnan(values), np.nan, capped)
+
+
+def chunks(
+    array: Array, checkpoint: Checkpoint, start: int = 0, end: int | None = None
+) -> Iterator[tuple[int, Array]]:
+    """Yield (position, real values) in index order."""
+    elements = flat(np.asarray(array))
+    end = array.size if end is None else end
+    for position in range(start, end, CHUNK):
+        checkpoint()
+        yield position, real(elements[position : min(position + CHUNK, end)])
+
+
+def in_stretches(work: Callable[[int, int], T], size: int) -> list[T]:
+    """Share a long range of positions among a few threads: NumPy lets go of the GIL."""
+    if size <= 8 * CHUNK:
+        return [work(0, size)]
+    count, caller = min(os.cpu_count() or 1, _MAX_THREADS), threading.get_ident()
+    results: dict[int, T] = {}
+    errors: list[BaseException] = []
+
+    def run(part: int) -> None:
+        try:
+            if threading.get_ident() != caller:
+                _give_way()
+            results[part] = work(size * part // count, size * (part + 1) // count)
+        except BaseException as error:  # noqa: BLE001  # It is raised again in the caller.
+            errors.append(error)
+
+    # Not a ThreadPoolExecutor: a stop may come while Python exits, and it refuses to run then.
+    threads = [threading.Thread(target=run, args=[i], daemon=True) for i in range(count)]
+    for thread in threads:
+        try:
+            thread.start()
+        except RuntimeError:
+            thread.run()
+    for thread in threads:
+        if thread.ident:
+            thread.join()
+    if errors:
+        raise errors.pop()
+    return [results[part] for part in range(count)]
+
+
+def _give_way() -> None:
+    """Let the app draw first. Only on Linux is a priority one thread's own."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(_NICENESS)
+
+
+def sample(array: Array, size: int) -> Array:
+    """All the elements of a small array; of a large one, the same random choice every time."""
+    array = np.asarray(array)
+    if array.size <= size:
+        return array.reshape(-1)
+    # A stride would keep meeting the same few columns.
+    positions = np.sort(np.random.default_rng(0).integers(array.size, size=size))
+    return array[np.unravel_index(positions, array.shape)]

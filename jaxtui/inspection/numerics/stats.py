@@ -1,0 +1,141 @@
+"""Exact statistics of an array, in flat memory."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxtui.inspection.numerics.binning import Binning
+from jaxtui.inspection.numerics.chunks import (
+    Checkpoint,
+    carry_on,
+    chunks,
+    family,
+    in_stretches,
+    real,
+    sample,
+)
+from jaxtui.inspection.numerics.moments import Moments, merged
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.summary import Spread, Summary, unravel
+
+SAMPLE = 1 << 15
+_TOP_HALF = 1 if sys.byteorder == "little" else 0
+
+
+def count_trouble(array: Array, checkpoint: Checkpoint = carry_on) -> Summary:
+    """Count NaN and inf, and nothing else."""
+    summary = Summary(1, array.size)
+    if family(array.dtype) in "fc":
+        with np.errstate(all="ignore"):
+            for start, chunk in chunks(array, checkpoint):
+                if not np.isfinite(chunk).all():
+                    summary = _with_trouble(summary, chunk, start, array.shape)
+    return summary
+
+
+def measure(array: Array, checkpoint: Checkpoint = carry_on, tally: Array | None = None) -> Summary:
+    """All but the histograms, in one pass. `tally` counts the top 16 bits of each finite value."""
+    summary = Summary(1, array.size)
+    if family(array.dtype) == "-" or not array.size:
+        return summary
+
+    def read(start: int, end: int) -> tuple[Summary, list[Moments], Array | None]:
+        parts: list[Moments] = []
+        found, counts = summary, None if tally is None else np.zeros_like(tally)
+        with np.errstate(all="ignore"):
+            for position, chunk in chunks(array, checkpoint, start, end):
+                if (moments := Moments.of(chunk)) is None:
+                    found = _with_trouble(found, chunk, position, array.shape)
+                    chunk = chunk[np.isfinite(chunk)]
+                    moments = Moments.of(chunk) if chunk.size else None
+                parts += [moments] if moments else []
+                if counts is not None:
+                    tops = np.ascontiguousarray(chunk).view(np.uint16)[_TOP_HALF::2]
+                    counts += np.bincount(tops, minlength=counts.size)
+        return found, parts, counts
+
+    moments: list[Moments] = []
+    for found, parts, counts in in_stretches(read, array.size):
+        summary = _added(summary, found)
+        moments += parts
+        if tally is not None and counts is not None:
+            tally += counts
+    if not moments:
+        return summary
+    return replace(
+        summary, spread=replace(merged(moments), of_magnitudes=family(array.dtype) == "c")
+    )
+
+
+def summarize(array: Array, checkpoint: Checkpoint = carry_on) -> Summary:
+    fits_float32 = family(array.dtype) == "f" and array.dtype.itemsize <= 4
+    tally = np.zeros(1 << 16, np.int64) if fits_float32 and array.size > SAMPLE else None
+    summary = measure(array, checkpoint, tally)
+    if summary.spread is None:
+        return summary
+    with np.errstate(all="ignore"):
+        binning = Binning(summary.spread, real(sample(array, SAMPLE)))
+        if tally is not None and binning.needs_only_top_bits and _only_zeros(tally, summary.spread):
+            used = np.flatnonzero(tally)
+            binning.add((used.astype(np.uint32) << 16).view(np.float32), tally[used])
+        else:
+            for _, chunk in chunks(array, checkpoint):
+                binning.add(chunk[np.isfinite(chunk)] if summary.nan or summary.inf else chunk)
+    return replace(summary, spread=binning.result())
+
+
+def estimate(array: Array) -> Summary:
+    """The statistics of a sample, to show while the exact ones are on their way."""
+    return replace(summarize(sample(array, SAMPLE)), first_nan=None, first_inf=None, progress=0.0)
+
+
+def pooled(summaries: Sequence[Summary]) -> Spread | None:
+    """The spread of several arrays' values together."""
+    parts = [Moments.behind(s.spread, s.finite) for s in summaries if s.spread]
+    return merged(parts) if parts else None
+
+
+def combined(summaries: Sequence[Summary]) -> Summary:
+    """The counts and the spread of several arrays together."""
+    if len(summaries) == 1:
+        return summaries[0]
+    return Summary(
+        arrays=sum(summary.arrays for summary in summaries),
+        elements=sum(summary.elements for summary in summaries),
+        nan=sum(summary.nan for summary in summaries),
+        inf=sum(summary.inf for summary in summaries),
+        spread=pooled(summaries),
+    )
+
+
+def _only_zeros(tally: Array, spread: Spread) -> bool:
+    """The least subnormal numbers have the top bits of zero."""
+    return bool(tally[0] + tally[1 << 15] == spread.zeros)
+
+
+def _with_trouble(summary: Summary, chunk: Array, start: int, shape: tuple[int, ...]) -> Summary:
+    is_nan, is_inf = np.isnan(chunk), np.isinf(chunk)
+    nan, inf, negative = (int(np.count_nonzero(x)) for x in (is_nan, is_inf, chunk == -np.inf))
+    found = Summary(
+        nan=nan,
+        inf=inf,
+        negative_inf=negative,
+        first_nan=unravel(start + int(is_nan.argmax()), shape) if nan else None,
+        first_inf=unravel(start + int(is_inf.argmax()), shape) if inf else None,
+    )
+    return _added(summary, found)
+
+
+def _added(summary: Summary, later: Summary) -> Summary:
+    if not later.is_troubled:
+        return summary
+    return replace(
+        summary,
+        nan=summary.nan + later.nan,
+        inf=summary.inf + later.inf,
+        negative_inf=summary.negative_inf + later.negative_inf,
+        first_nan=summary.first_nan if summary.nan else later.first_nan,
+        first_inf=summary.first_inf if summary.inf else later.first_inf,
+    )

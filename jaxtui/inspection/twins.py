@@ -1,0 +1,137 @@
+"""Copies or edits an object as it is stored, so that none of its class's code runs.
+
+A pytree's own unflatten will not do: it sorts a dict's keys, and calls `__post_init__` again.
+"""
+
+import functools
+import operator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxtui.base.objects import own_attributes
+
+CONTAINERS = (OrderedDict, defaultdict, dict, list, tuple, deque, functools.partial)
+"""Classes that hold items besides attributes. A subclass comes before its base."""
+
+
+def stored_in(value: Any) -> list[Any]:
+    """An object's items, and then its attributes."""
+    return [*items_of(value), *attributes_of(value).values()]
+
+
+def items_of(value: Any) -> list[Any]:
+    base = _base_of(type(value))  # type: ignore[arg-type]
+    if base is functools.partial:
+        return [value.func, value.args, value.keywords]
+    if issubclass(base, dict):
+        return list(base.values(value))
+    return [] if base is object else list(base.__iter__(value))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    found = {}
+    for name, member in _slots_of(type(value)).items():  # type: ignore[arg-type]
+        try:
+            found[name] = member.__get__(value)
+        except AttributeError:
+            continue
+    named = own_attributes(value)
+    return found if named is value else found | named  # Some dicts are their own `__dict__`.
+
+
+def twin_of(value: Any, contents: Sequence[Any]) -> Any:
+    """A new object of the same class. `contents` takes the place of `stored_in(value)`."""
+    is_tuple = _base_of(type(value)) is tuple  # type: ignore[arg-type]
+    twin = (
+        tuple.__new__(type(value), contents[: tuple.__len__(value)]) if is_tuple else blank(value)
+    )
+    fill(twin, value, contents)
+    return twin
+
+
+def blank(value: Any) -> Any:
+    """An empty object of the same class. It raises TypeError if the class is one written in C."""
+    kind = type(value)
+    base = _base_of(kind)  # type: ignore[arg-type]
+    if base is tuple:
+        raise TypeError("a tuple cannot be filled later")
+    if kind.__name__ == "SimpleNamespace" and kind.__module__ == "types":
+        return kind()
+    twin = base.__new__(kind, value.func) if base is functools.partial else base.__new__(kind)
+    if base is defaultdict:
+        defaultdict.__init__(twin, value.default_factory)
+    elif base is deque:
+        deque.__init__(twin, (), value.maxlen)
+    if own_attributes(value) is value:
+        object.__setattr__(twin, "__dict__", twin)
+    return twin
+
+
+def fill(target: Any, model: Any, contents: Sequence[Any]) -> None:
+    """Give `target` these contents, under the keys and the names that `model` has."""
+    base, names = _base_of(type(model)), list(attributes_of(model))  # type: ignore[arg-type]
+    items = contents[: len(contents) - len(names)]
+    if base is functools.partial:
+        target.__setstate__((*items, own_attributes(target)))
+    elif issubclass(base, dict):
+        for key, item in zip(list(base.keys(model)), items, strict=True):
+            base.__setitem__(target, key, item)
+    elif base in (list, deque):
+        base.clear(target)
+        base.extend(target, items)
+    slots = _slots_of(type(model))  # type: ignore[arg-type]
+    for name, attribute in zip(names, contents[len(items) :], strict=True):
+        if name in slots:
+            slots[name].__set__(target, attribute)
+        else:
+            own_attributes(target)[name] = attribute
+
+
+class Swapper:
+    """Puts new objects in the place of some inside a value, and copies only what holds them.
+
+    What several parts share stays shared.
+    """
+
+    def __init__(self, swaps: dict[int, Any], enters: Callable[[Any], bool]) -> None:
+        """`swaps` is by the id of the old object. `enters` tells which objects to look into."""
+        self._swaps, self._enters = swaps, enters
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self.found: set[int] = set()
+        """The keys of `swaps` that it has come across."""
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) in self._swaps:
+            self.found.add(id(value))
+            return self._swaps[id(value)]
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # A cycle leads back to the original.
+            if self._enters(value):
+                self._done[id(value)] = value, self._inside(value)
+        return self._done[id(value)][1]
+
+    def _inside(self, value: Any) -> Any:
+        old = stored_in(value)
+        new = list(map(self, old))
+        return value if all(map(operator.is_, old, new)) else self.changed(value, old, new)
+
+    def changed(self, value: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
+        """What stands for a value of which some contents are new."""
+        return twin_of(value, new)
+
+
+@functools.lru_cache(maxsize=4096)
+def _base_of(kind: type) -> Any:
+    return next((base for base in CONTAINERS if issubclass(kind, base)), object)
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots_of(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member).__name__ == "member_descriptor"
+    }

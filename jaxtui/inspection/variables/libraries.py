@@ -1,0 +1,63 @@
+"""Recognises the objects of Flax, Equinox and optax, without importing any of them."""
+
+import functools
+import sys
+from typing import Any
+
+from jaxtui.base.objects import own_attributes
+from jaxtui.inspection.variables.structure import Parts, arrays_in, parts_of
+from jaxtui.stops.records import Opaque, is_record
+
+_CLASSES = {
+    "flax.nnx": (
+        "Pytree", "Module", "List", "Dict", "State", "Rngs", "Optimizer",
+        "Variable", "Param", "Intermediate",
+    ),
+    "flax.linen": ("Module",),
+    "equinox": ("Module",),
+}  # fmt: skip
+
+
+def traits(value: object) -> frozenset[str]:
+    """The classes above that this is an instance of, such as "nnx.Param"; and "optax"."""
+    if is_record(value):
+        return value.__layout__.traits
+    return _traits_of(type(value))  # type: ignore[arg-type]
+
+
+def type_name(value: object) -> str:
+    if is_record(value):
+        return value.__layout__.type_name
+    return value.type_name if type(value) is Opaque else type(value).__name__
+
+
+def contents(variable: Any) -> Any:
+    """The value in an NNX variable. `variable.value` would run the user's hooks."""
+    parts = parts_of(variable)
+    return parts.values[0] if parts and len(parts.values) == 1 else variable
+
+
+def members(value: object) -> Parts | None:
+    """One level of a value. An NNX object shows its submodules and variables, and no settings."""
+    known = traits(value)
+    if "nnx.Pytree" not in known or is_record(value):
+        return parts_of(value)
+    found = {
+        name: member
+        for name, member in own_attributes(value).items()
+        if traits(member) & {"nnx.Module", "nnx.Variable"} or any(True for _ in arrays_in(member))
+    }
+    if "nnx.List" in known:
+        found = dict(sorted(found.items(), key=lambda item: (len(item[0]), item[0])))
+    return Parts(list(found), list(found.values()), lambda _: value, "nnx.Dict" not in known)
+
+
+@functools.lru_cache(maxsize=4096)
+def _traits_of(kind: type) -> frozenset[str]:
+    found = {"optax"} if str(kind.__module__).startswith("optax.") else set()
+    for module, names in _CLASSES.items():
+        for name in names:
+            base = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+            if isinstance(base, type) and issubclass(kind, base):
+                found.add(f"{module.rpartition('.')[2]}.{name}")
+    return frozenset(found)

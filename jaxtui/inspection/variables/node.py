@@ -1,0 +1,161 @@
+"""One value in a tree of variables. It is taken apart only when somebody looks."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from jaxtui.base.text import counted, number, printable, shorten
+from jaxtui.inspection.numerics.elements import exact_text
+from jaxtui.inspection.variables import libraries
+from jaxtui.inspection.variables.changes import ABSENT, UNKNOWN, differs, parts_by_step
+from jaxtui.inspection.variables.structure import MAX_DEPTH, Parts, may_hold_arrays, safe_repr
+from jaxtui.jax_internals import arrays
+from jaxtui.stops.arrays import DAMAGED, Array, Missing, Sampled, is_damaged, type_label
+from jaxtui.stops.summary import Path, Row, Summary
+
+_TEXT_LIMIT = 200
+
+
+class Node:
+    """A value with its path. It gives its `Row`, and its children one at a time."""
+
+    def __init__(
+        self,
+        step: str,
+        name: str,
+        value: Any,
+        parent: "Node | None" = None,
+        note: str = "",
+        before: Any = UNKNOWN,
+    ) -> None:
+        """`before` is what stood here at the stop before."""
+        self.path: Path = (*(parent.path if parent else ()), printable(step))
+        self.name = shorten(printable(name), _TEXT_LIMIT)
+        self.parent = parent
+        self.note = note
+        self.original = value
+        self.traits = libraries.traits(value)
+        self.is_param: bool = "nnx.Param" in self.traits or (parent is not None and parent.is_param)
+        self.kind: str = parent.kind if parent else ""
+        if "nnx.Variable" in self.traits:
+            self.kind, value = libraries.type_name(value), libraries.contents(value)
+        if "nnx.Variable" in libraries.traits(before):
+            before = libraries.contents(before)
+        self.value, self.before = value, before
+        self.is_array = arrays.is_array(value)
+        self.summary: Summary | None = None
+        self._children: list[Node] = []
+        self._steps: set[str] = set()
+
+    @cached_property
+    def parts(self) -> Parts | None:
+        if self.is_array or self._repeats or len(self.path) > MAX_DEPTH:
+            return None
+        return libraries.members(self.value)
+
+    @property
+    def child_count(self) -> int:
+        return len(self.parts.values) if self.parts else 0
+
+    @property
+    def may_hold_arrays(self) -> bool:
+        return self.parts is not None and may_hold_arrays(self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.value, "shape", ())) if self.is_array else ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def child(self, position: int) -> "Node":
+        """Keeps the node. One thread at a time may call this."""
+        assert self.parts is not None
+        while (next_position := len(self._children)) <= position:
+            step = self.parts.step(next_position)
+            if step in self._steps:  # Two keys with one repr.
+                step += f"#{next_position}"
+            self._steps.add(step)
+            earlier = self._parts_before
+            before = UNKNOWN if earlier is None else earlier.get(step, ABSENT)
+            self._children.append(self.fresh_child(next_position, step, before))
+        return self._children[position]
+
+    def fresh_child(self, position: int, step: str = "", before: Any = UNKNOWN) -> "Node":
+        assert self.parts is not None
+        key = self.parts.keys[position]
+        name = key if isinstance(key, str) else safe_repr(key)
+        step = step or self.parts.step(position)
+        return Node(step, name, self.parts.values[position], self, before=before)
+
+    def contents(self) -> Array | None:
+        array = self.value.slice if type(self.value) is Sampled else self.value
+        found = arrays.read(array) if self.is_array and array is not None else None
+        return None if isinstance(found, Missing) or is_damaged(found) else found
+
+    def row(self, shown: int = 0) -> Row:
+        row = Row(self.path, self.name, kind=self.kind, note=self.note, summary=self.summary)
+        if not self.is_array:
+            return replace(
+                row,
+                type=printable(libraries.type_name(self.value)),
+                text=self._text,
+                children=self.child_count,
+                shown=shown,
+                pending=self.summary is None and self.child_count > 0,
+                changed=not self.child_count and differs(self.value, self.before),
+            )
+        row = replace(
+            row, type=printable(type_label(self.shape, getattr(self.value, "dtype", "?")))
+        )
+        if type(self.value) is Sampled:
+            sampled = self.value
+            shape = None if sampled.slice is None else sampled.slice.shape
+            summary = self.summary or sampled.summary
+            return replace(row, shape=shape, note=sampled.reason, summary=summary)
+        row = replace(row, sharding=arrays.sharding_of(self.value))
+        if reason := arrays.why_unreadable(self.value):
+            return replace(row, text=reason)
+        if is_damaged(self.value, may_read=False):
+            return replace(row, text=DAMAGED, summary=None)
+        if arrays.is_key(self.value):
+            bits = self.contents()
+            text = "" if self.shape else str(bits)
+            shape = None if bits is None else bits.shape
+            return replace(row, shape=shape, text=text, changed=differs(self.value, self.before))
+        scalar = self.contents() if not self.shape else None
+        text = "" if scalar is None else printable(exact_text(scalar[()]))
+        return replace(row, shape=self.shape, text=text, pending=self.summary is None)
+
+    @cached_property
+    def _parts_before(self) -> dict[str, Any] | None:
+        return parts_by_step(self.before)
+
+    @property
+    def _repeats(self) -> "Node | None":
+        ancestor = self.parent
+        while ancestor and ancestor.value is not self.value:
+            ancestor = ancestor.parent
+        return ancestor
+
+    @cached_property
+    def _text(self) -> str:
+        value = self.value
+        if ancestor := self._repeats:
+            return f"cycle: this is {''.join(ancestor.path)}"
+        if len(self.path) > MAX_DEPTH:
+            return "nested too deeply to show"
+        if self.parts and (self.child_count or self.parts.attributes):
+            if self.parts.attributes:
+                return ""
+            if self.child_count > 8 or may_hold_arrays(self.parts):
+                return counted(self.child_count, "item")
+        if type(value) is float and math.isnan(value):
+            return number(value)
+        if type(value) in (str, bytes):
+            value = value[:_TEXT_LIMIT]
+        if type(value) in (set, frozenset) and len(value) > _TEXT_LIMIT:
+            return counted(len(value), "item")
+        return shorten(printable(safe_repr(value)[: _TEXT_LIMIT + 1]), _TEXT_LIMIT)

@@ -1,0 +1,211 @@
+"""Takes values apart, one level at a time: containers, pytrees and plain objects.
+
+`jax.tree` is not enough: it sorts dict keys, follows cycles for ever and does not enter a class
+that nobody registered.
+"""
+
+import copy
+import dataclasses
+import enum
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.base.objects import is_definition, is_machinery, own_attributes
+from jaxtui.inspection.numerics.chunks import Checkpoint, carry_on
+from jaxtui.inspection.twins import (
+    CONTAINERS,
+    Swapper,
+    attributes_of,
+    fill,
+    items_of,
+    stored_in,
+    twin_of,
+)
+from jaxtui.jax_internals.arrays import is_array
+from jaxtui.jax_internals.pytrees import children_of
+from jaxtui.stops.records import Opaque, is_record
+from jaxtui.stops.source import names_in
+from jaxtui.stops.stop import Unkept
+
+MAX_DEPTH = 100
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type, Unkept, Opaque})
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """One level of a value, and the way to make its like from other parts."""
+
+    keys: Sequence[Any]
+    values: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+    attributes: bool = False
+    """The keys are names of attributes, not subscripts."""
+    mutable: bool = True
+
+    def step(self, position: int) -> str:
+        """The Python that leads from the whole to this part."""
+        key = self.keys[position]
+        if self.attributes and str(key).isidentifier():
+            return f".{key}"
+        return f"[{key}]" if self.attributes else f"[{safe_repr(key)}]"
+
+
+def safe_repr(value: object) -> str:
+    try:
+        return repr(value)
+    except (Exception, SystemExit, KeyboardInterrupt) as error:  # noqa: BLE001
+        return f"<{type(value).__name__}: its repr raised {type(error).__name__}>"
+
+
+def parts_of(value: Any) -> Parts | None:
+    """Return one level of a value, or None if it is a leaf."""
+    kind = type(value)
+    if kind in ATOMS or is_array(value):
+        return None
+    if kind in (list, tuple):
+        return Parts(range(len(value)), value, kind, mutable=kind is list)
+    if is_record(value):
+        layout = value.__layout__
+        return Parts(layout.keys, value.__members__, layout.filled, layout.attributes, False)
+    try:
+        if kind is dict:
+            return _dict_parts(value)
+        return _pytree_parts(value) or object_parts(value)
+    except (Exception, SystemExit):  # noqa: BLE001
+        # The user's flatten function failed, or another thread changed the value.
+        return None
+
+
+def may_hold_arrays(parts: Parts) -> bool:
+    """False for a long list of numbers or words, which is then not walked item by item."""
+    return not ATOMS.issuperset(map(type, parts.values))
+
+
+def is_held_by_reference(value: Any) -> bool:
+    """Whether part of a value is mutable and no pytree, so that JAX keeps no copy of it."""
+    if is_array(value):
+        return type(value) is np.ndarray
+    parts = parts_of(value)
+    if parts is None or _pytree_parts(value) is None:
+        return parts is not None or type(value) in (set, bytearray)
+    return may_hold_arrays(parts) and any(map(is_held_by_reference, parts.values))
+
+
+def arrays_in(value: Any, checkpoint: Checkpoint = carry_on) -> Iterator[Any]:
+    """Yield each array in a value once."""
+    # Holding what we have seen keeps its id from being used again.
+    seen: dict[int, Any] = {}
+    stack = [(value, 0)]
+    while stack:
+        item, depth = stack.pop()
+        if id(item) in seen or depth > MAX_DEPTH:
+            continue
+        seen[id(item)] = item
+        checkpoint()
+        if is_array(item):
+            yield item
+        elif (parts := parts_of(item)) and may_hold_arrays(parts):
+            stack += [(part, depth + 1) for part in reversed(parts.values)]
+
+
+def _dict_parts(value: dict[Any, Any]) -> Parts:
+    items = list(value.items())
+    keys = [key for key, _ in items]
+    return Parts(keys, [item for _, item in items], lambda new: dict(zip(keys, new, strict=True)))
+
+
+def _pytree_parts(value: Any) -> Parts | None:
+    try:
+        node = children_of(value)
+    except (Exception, SystemExit):  # noqa: BLE001  # Its attributes may still be readable.
+        return None
+    if node is None:
+        return None
+    entries, values, structure = node
+    rebuild = functools.partial(_with_children, value, values, structure)
+    if all(isinstance(entry, jax.tree_util.GetAttrKey) for entry in entries):
+        return Parts([entry.name for entry in entries], values, rebuild, True)
+    if all(isinstance(entry, jax.tree_util.FlattenedIndexKey) for entry in entries):
+        # Registered without names: the attributes usually tell.
+        names = {id(field): name for name, field in own_attributes(value).items()}
+        keys = [names.get(id(child), position) for position, child in enumerate(values)]
+        if len(set(keys)) == len(keys):
+            return Parts(keys, values, rebuild, True)
+    keys = [getattr(e, "key", getattr(e, "idx", getattr(e, "name", e))) for e in entries]
+    return Parts(keys, values, rebuild)
+
+
+def _with_children(node: Any, old: Sequence[Any], structure: Any, new: Sequence[Any]) -> Any:
+    """Unflattening may run a constructor, which would change the values or the program."""
+    if _unflattens_quietly(type(node)):  # type: ignore[arg-type]
+        return structure.unflatten(new)
+    swaps = {id(child): twin for child, twin in zip(old, new, strict=True)}
+    swapper = Swapper(swaps, lambda part: type(part) in CONTAINERS)
+    contents = list(map(swapper, stored_in(node)))
+    if any(a is not b and id(a) not in swapper.found for a, b in zip(old, new, strict=True)):
+        raise LookupError("its flatten function makes its children")
+    children = set(map(id, new))
+    for position, part in enumerate(contents):
+        # The list or dict that holds the children may change later, also if they are the same.
+        if type(part) in (list, dict) and id(part) not in children:
+            contents[position] = part.copy()
+    return twin_of(node, contents)
+
+
+@functools.lru_cache(maxsize=4096)
+def _unflattens_quietly(kind: type) -> bool:
+    """NNX's do. They must: a copy that keeps the original's trace refuses to be updated."""
+    return any(str(base.__module__).startswith("flax.nnx.") for base in kind.__mro__)
+
+
+def object_parts(value: Any) -> Parts | None:
+    """One level of a value as it is stored, whether it is a pytree or not."""
+    kind = type(value)
+    fields = attributes_of(value)
+    if issubclass(kind, dict | list | tuple | deque):
+        items = items_of(value)
+        keys = list(value) if issubclass(kind, dict) else range(len(items))
+        return Parts(keys, items, lambda new: twin_of(value, [*new, *fields.values()]))
+    if not fields or is_definition(value) or issubclass(kind, enum.Enum) or is_machinery(kind):
+        return None
+
+    def rebuild(new: list[Any]) -> Any:
+        try:
+            return twin_of(value, [*items_of(value), *new])
+        except TypeError:  # It extends a class that is written in C.
+            fill(twin := copy.copy(value), value, new)
+            return twin
+
+    return Parts(list(fields), list(fields.values()), rebuild, True)
+
+
+def function_parts(value: FunctionType, with_globals: bool) -> Parts:
+    """A function, as the holder of its cells and perhaps of the globals that it reads."""
+    read = names_in(value.__code__) if with_globals else ()
+    used = {name: value.__globals__[name] for name in read if name in value.__globals__}
+    cells = list(_cell_contents(value))
+
+    def rebuild(values: list[Any]) -> FunctionType:
+        names = value.__globals__
+        names = names | dict(zip(used, values, strict=False)) if used else names
+        closure = tuple(CellType(content) for content in values[len(used) :])
+        twin = FunctionType(value.__code__, names, value.__name__, value.__defaults__, closure)
+        twin.__kwdefaults__ = value.__kwdefaults__
+        vars(twin).update(vars(value))
+        return twin
+
+    return Parts(range(len(used) + len(cells)), [*used.values(), *cells], rebuild, mutable=False)
+
+
+def _cell_contents(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            yield None

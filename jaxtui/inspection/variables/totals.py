@@ -1,0 +1,138 @@
+"""The summary of a node: an array's statistics, or the totals of the arrays in a container."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from jaxtui.inspection.numerics import chunks, stats
+from jaxtui.inspection.numerics.chunks import Checkpoint, carry_on
+from jaxtui.inspection.variables.changes import differs
+from jaxtui.inspection.variables.node import Node
+from jaxtui.jax_internals import arrays
+from jaxtui.stops.arrays import Sampled
+from jaxtui.stops.summary import Summary
+
+_TROUBLED_LIMIT = 20
+
+Report = Callable[[Callable[[], Summary]], None]
+"""Is offered an estimate often, and makes one when it wants one."""
+
+
+class Totals:
+    """Remembers each array's measures, which every container around it needs."""
+
+    def __init__(self) -> None:
+        self._measured: dict[int, tuple[Any, Summary]] = {}
+
+    def summarize(
+        self, node: Node, checkpoint: Checkpoint = carry_on, report: Report = lambda make: None
+    ) -> Summary:
+        if node.summary is None:
+            if type(node.value) is Sampled:
+                summary = node.value.summary
+            elif node.is_array and not arrays.is_key(node.value):
+                summary = self._of_array(node, checkpoint, report)
+            else:
+                summary = self._roll_up(node, checkpoint, report)
+            is_changed = differs(node.value, node.before, checkpoint) or _was_other(node, summary)
+            node.summary = replace(summary, changed=is_changed)
+        return node.summary
+
+    def measure(self, node: Node, checkpoint: Checkpoint = carry_on) -> Summary | None:
+        """An array's summary, perhaps without histograms. None if it cannot be read."""
+        if type(node.value) is Sampled:
+            return node.value.summary
+        if id(node.value) not in self._measured:
+            if (contents := node.contents()) is None:
+                return None
+            self._measured[id(node.value)] = node.value, stats.measure(contents, checkpoint)
+        return self._measured[id(node.value)][1]
+
+    def _of_array(self, node: Node, checkpoint: Checkpoint, report: Report) -> Summary:
+        if (contents := node.contents()) is None:
+            return Summary(1, node.size, unread=1)
+        known = self._measured.get(id(node.value), (None, None))[1]
+        if known and known.spread and known.spread.histogram:
+            return known
+        calls = itertools.count()
+
+        def checkpoint_and_report() -> None:
+            checkpoint()
+            progress = min(next(calls) * chunks.CHUNK / contents.size, 0.99)
+            report(lambda: replace(stats.estimate(contents), progress=progress))
+
+        summary = stats.summarize(contents, checkpoint_and_report)
+        self._measured[id(node.value)] = node.value, summary
+        return summary
+
+    def _roll_up(self, top: Node, checkpoint: Checkpoint, report: Report) -> Summary:
+        nodes = list(array_nodes(top, checkpoint))
+        params = sum(node.size for node in nodes if node.is_param)
+        counts = Summary(len(nodes), sum(node.size for node in nodes), params)
+        found: list[tuple[Node, Summary]] = []
+
+        def so_far(progress: float | None) -> Summary:
+            troubled = ["".join(node.path) for node, one in found if one.is_troubled]
+            return replace(
+                counts,
+                nan=sum(one.nan for _, one in found),
+                inf=sum(one.inf for _, one in found),
+                negative_inf=sum(one.negative_inf for _, one in found),
+                troubled=tuple(troubled[:_TROUBLED_LIMIT]),
+                progress=progress,
+            )
+
+        def progress() -> Summary:
+            return so_far(min(sum(node.size for node, _ in found) / (counts.elements or 1), 0.99))
+
+        for node in nodes:
+            checkpoint()
+            report(progress)
+            if measured := self.measure(node, checkpoint):
+                found.append((node, measured))
+        spread = stats.pooled(
+            [
+                one
+                for node, one in found
+                if one.spread
+                and isinstance(one.spread.low, float)
+                and node.is_param == (params > 0)
+            ]
+        )
+        return replace(so_far(None), unread=len(nodes) - len(found), spread=spread)
+
+
+def array_nodes(top: Node, checkpoint: Checkpoint = carry_on) -> Iterator[Node]:
+    """Yield the arrays under a node. A shared module or variable counts once."""
+    seen: dict[int, Any] = {}
+    stack = [top]
+    while stack:
+        node = stack.pop()
+        checkpoint()
+        if not arrays.is_array(node.original):
+            if id(node.original) in seen:
+                continue
+            seen[id(node.original)] = node.original
+        if node.is_array:
+            yield node
+        elif node.may_hold_arrays:
+            # Fresh nodes, because the app's requests read the ones on display from other threads.
+            for position in reversed(range(node.child_count)):
+                checkpoint()
+                stack.append(node.fresh_child(position))
+
+
+def _was_other(node: Node, now: Summary) -> bool:
+    """Of an array that is no longer kept, the statistics may still tell."""
+    if type(node.before) is not Sampled:
+        return False
+    then = node.before.summary
+    if (now.nan, now.inf) != (then.nan, then.inf):
+        return True
+    if not (now.spread and then.spread):
+        return False
+    # A device computes in single precision.
+    pairs = (now.spread.low, then.spread.low), (now.spread.high, then.spread.high)
+    return not all(math.isclose(*pair, rel_tol=1e-6, abs_tol=1e-37) for pair in pairs)

@@ -1,0 +1,137 @@
+"""Runs eager code as ever, and writes down its operations as a program."""
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, source_info_util
+
+from jaxtui.jax_internals.hooks.io_callbacks import noted_in
+from jaxtui.jax_internals.ir.flattening import ProgramBuilder
+from jaxtui.jax_internals.ir.io_answers import IoAnswers
+from jaxtui.jax_internals.ir.nodes import Program, Unreplayable
+from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.jax_internals.stack.tracing import current_traces
+
+
+class EagerTrace(core.EvalTrace):
+    """Stands in for JAX's trace of eager code. `program` gives what it has seen."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        super().__init__()
+        self.answers = IoAnswers()
+        self._builder = ProgramBuilder(self.answers)
+        # The function may change a NumPy array in place.
+        self.arguments = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
+        self._site = Site(source_info_util.new_source_info())
+        self._slots: dict[int, tuple[Any, int]] = {}
+        self._failure: Unreplayable | None = None
+        self._inputs = [self._builder.new_slot(core.typeof(x)) for x in arguments]
+        for array, slot in zip(arguments, self._inputs, strict=True):
+            self._remember(array, slot)
+        pairs = zip(arguments, self._inputs, strict=True)
+        self._nan_number = next((slot for x, slot in pairs if _is_nan_number(x)), None)
+        self._scalars: deque[Any] = deque(maxlen=256)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        # Flax ties a variable to the trace that it was made under. This one stands in for JAX's.
+        self._weakref = core.trace_ctx.trace._weakref
+        with core.set_current_trace(self), noted_in(self.answers):
+            yield
+
+    def program(self, results: Sequence[Any]) -> Program:
+        if self._failure:
+            raise self._failure
+        # `float(loss)` leaves no trace. The last NaN that was computed stands in for its result.
+        sources = [x for x in self._scalars if np.isnan(x)][-1:]
+        results = [sources[0] if sources and _is_nan_number(x) else x for x in results]
+        return self._builder.finish(self._inputs, [self._slot_of(x) for x in results])
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        if "donated_invars" in params:  # The replay needs them.
+            params = {**params, "donated_invars": (False,) * len(args)}
+        with core.set_current_trace(core.eval_trace):
+            results = core.eval_trace.process_primitive(primitive, args, params)
+        try:
+            self._note(
+                primitive, args, params, results if primitive.multiple_results else [results]
+            )
+        except Unreplayable as error:
+            self._failure = error
+        return results
+
+    def stage_value(self, value: Any) -> Any:
+        with core.set_current_trace(core.eval_trace):
+            staged = core.eval_trace.stage_value(value)
+        if staged is not value and id(value) in self._slots:
+            self._remember(staged, self._slot_of(value))
+        return staged
+
+    def process_call(self, primitive: Any, function: Any, args: Any, params: Any, /) -> Any:
+        with core.set_current_trace(self):
+            return function.call_wrapped(*args)
+
+    def process_custom_jvp_call(self, *given: Any, **_: Any) -> Any:
+        primitive, function, *_rules, args = given
+        return self.process_call(primitive, function, args, {})
+
+    process_custom_vjp_call = process_custom_jvp_call
+
+    def process_shard_map(self, *given: Any, **keywords: Any) -> Any:
+        self._failure = Unreplayable("it has a `shard_map` that is not inside `jit`")
+        with core.set_current_trace(core.eval_trace):
+            return core.eval_trace.process_shard_map(*given, **keywords)
+
+    def _note(self, primitive: Any, args: Any, params: Any, results: Sequence[Any]) -> None:
+        variables = [core.Var(core.typeof(result)) for result in results]
+        source = source_info_util.current()
+        equation = core.new_jaxpr_eqn([], variables, primitive, params, set(), source)
+        slots = self._builder.add(equation, [self._slot_of(x) for x in args], self._site)
+        for result, slot in zip(results, slots, strict=True):
+            self._remember(result, slot)
+            if _is_scalar_float(result):
+                self._scalars.append(result)
+
+    def _remember(self, array: Any, slot: int) -> None:
+        is_jax = isinstance(array, jax.Array) and hasattr(type(array), "__weakref__")
+        self._slots[id(array)] = weakref.ref(array) if is_jax else lambda: array, slot
+
+    def _has_changed(self, array: Any, slot: int) -> bool:
+        is_argument = isinstance(array, np.ndarray) and slot < len(self.arguments)
+        return is_argument and array.tobytes() != self.arguments[slot].tobytes()
+
+    def _slot_of(self, array: Any) -> int:
+        held, slot = self._slots.get(id(array), (None, 0))
+        if held and held() is array and not self._has_changed(array, slot):
+            return slot
+        if self._nan_number is not None and _is_nan_number(array):
+            return self._nan_number
+        # JAX wraps a NumPy argument, and the program may change one in place.
+        base = getattr(array, "base", None)
+        is_view = base is not None and base.shape == array.shape and id(base) in self._slots
+        if is_view and not self._has_changed(base, self._slots[id(base)][1]):
+            return self._slot_of(base)
+        kept = array if isinstance(array, jax.Array) or not hasattr(array, "copy") else array.copy()
+        return self._builder.constant(kept, core.typeof(array), self._site)
+
+
+def _is_scalar_float(value: Any) -> bool:
+    kind = core.typeof(value)
+    is_scalar = isinstance(kind, core.ShapedArray) and not kind.shape
+    return is_scalar and jax.numpy.issubdtype(kind.dtype, np.floating)
+
+
+def _is_nan_number(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and bool(np.isnan(value))
+
+
+def is_recorded() -> bool:
+    traces = list(current_traces())
+    # An eager `shard_map` compiles each primitive on its own.
+    is_sharded = any(type(trace).__name__ == "ShardMapTrace" for trace in traces)
+    return bool(traces) and isinstance(traces[-1], EagerTrace) and not is_sharded

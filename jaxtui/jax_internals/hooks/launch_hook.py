@@ -1,0 +1,104 @@
+"""The one place where we stand between a jitted function and its executable."""
+
+import enum
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from jaxtui.base.per_thread import PerThread
+from jaxtui.jax_internals import hide_our_frames
+from jaxtui.jax_internals.hooks import no_tracing, quick_launch
+from jaxtui.jax_internals.hooks.launch import Launch, facts_of
+from jaxtui.jax_internals.hooks.registry import Patch, patch
+from jaxtui.jax_internals.ir.io_answers import IoAnswers
+from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.jax_internals.stack.callback import find_origin
+
+Proceed = Callable[[], Sequence[Any]]
+LaunchObserver = Callable[[Launch, Proceed], Sequence[Any]]
+"""Is called for a launch of the user's own code. It must return what `proceed()` returns."""
+
+
+class Order(enum.IntEnum):
+    """An earlier observer is around a later one, and so is the last to get the results."""
+
+    ANALYSIS = enum.auto()
+    STEPS = enum.auto()
+
+
+_observers: dict[LaunchObserver, Order] = {}
+_is_unwatched = PerThread(False)
+_compiled_ahead: list[Callable[[], None]] = []
+catcher: PerThread[Callable[[Launch], None] | None] = PerThread(None)
+"""Gets this thread's launches in the place of the observers. It may raise to end one."""
+
+
+def install() -> None:
+    no_tracing.ALLOW_SLOW_LAUNCHES.install()
+    _hook.install()
+
+
+def observe(observer: LaunchObserver, order: Order) -> None:
+    """It misses the calls that are on JAX's fast path already."""
+    global _observers
+    _observers = dict(sorted({**_observers, observer: order}.items(), key=lambda item: item[1]))
+    hide_our_frames()
+    install()
+
+
+def on_compile_ahead(notify: Callable[[], None]) -> None:
+    """What `lower(...).compile()` returns is launched past the observers."""
+    _compiled_ahead.append(notify)
+    _notifying.install()
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """No observer hears of the block's own calls."""
+    return _is_unwatched.set_to(True)
+
+
+def on_launch(impl: Any, /, *arguments: Any, **params: Any) -> Any:
+    """It stands for `impl`, which returns the results, the executable, and more for its cache."""
+    has_audience = catcher.value or (_observers and not _is_unwatched.value)
+    if not has_audience or not (facts := facts_of(params["jaxpr"])).is_users:
+        return quick_launch.launch(impl, arguments, params)
+    rest: list[Any] = []
+
+    def run() -> Sequence[Any]:
+        results, *rest[:] = quick_launch.launch(impl, arguments, params)
+        return list(results)
+
+    launch = Launch(
+        params["jaxpr"], params["name"], arguments, facts, Site.here(), run,
+        params["donated_invars"], IoAnswers(),
+    )  # fmt: skip
+    proceed: Proceed = launch.execute
+    if catcher.value:
+        catcher.value(launch)
+    elif not find_origin(sys._getframe()).compiled:  # Else a callback of another call makes it.
+        for observer in reversed(_observers):
+            proceed = functools.partial(observer, launch, proceed)
+    with unwatched():
+        results = proceed()
+    # Without an executable, JAX comes back here for the next call too.
+    return results, None if launch.is_watched else rest[0], *rest[1:]
+
+
+_hook = Patch(
+    "jax._src.pjit:_pjit_call_impl_python",
+    lambda impl: functools.partial(on_launch, impl),
+    is_optional=True,  # Breakpoints then take the slow path, and `needs` turns replays off.
+)
+
+
+@patch("jax.stages:Lowered.compile")
+def _notifying(compile_ahead: Any) -> Any:
+    @functools.wraps(compile_ahead)
+    def compile(*arguments: Any, **keywords: Any) -> Any:
+        for notify in _compiled_ahead:
+            notify()
+        return compile_ahead(*arguments, **keywords)
+
+    return compile

@@ -1,0 +1,77 @@
+"""Makes a call again, as far as its trace, and ends it before it runs."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import jax
+from jax._src import core
+
+from jaxtui.base.live_frames import locals_of, stack_from
+from jaxtui.jax_internals.arrays import is_tracer
+from jaxtui.jax_internals.hooks import launch_hook
+from jaxtui.jax_internals.hooks.launch import Launch
+from jaxtui.jax_internals.ir.nodes import Unreplayable
+from jaxtui.jax_internals.stack.tracing import is_jax_frame, stages
+
+
+class _Traced(BaseException):
+    """Ends a second call as soon as its trace is there."""
+
+
+def trace_again(launch: Launch) -> Launch:
+    """Repeat the call that is being launched, as far as its trace. JAX must have forgotten that."""
+    again = trace_only(
+        launch.repeat or _call_on_stack(launch), launch.name if not launch.repeat else ""
+    )
+    again.answers, again.site = launch.answers, launch.site
+    return again
+
+
+def trace_only(call: Callable[[], object], name: str = "") -> Launch:
+    """Make a call, and end it when it is about to launch the user's code."""
+
+    def catch(launch: Launch) -> None:
+        # Other launches are evaluated while the function is traced.
+        if name in ("", launch.name) and not stages(stack_from(sys._getframe())):
+            raise _Traced(launch)
+
+    try:
+        with launch_hook.catcher.set_to(catch):
+            call()
+    except _Traced as traced:
+        launch: Launch = traced.args[0]
+        return launch
+    raise Unreplayable("it did not launch the same computation again")
+
+
+def _call_on_stack(launch: Launch) -> Callable[[], object]:
+    entry = _api_frame()
+    if entry is None or launch.site.is_backward:
+        raise Unreplayable("it is a part of a call that is differentiated outside `jit`")
+    known = locals_of(entry)
+    tracers = [x for x in jax.tree.leaves((known["args"], known["kwargs"])) if is_tracer(x)]
+
+    def call() -> None:
+        with core.set_current_trace(
+            max((x._trace for x in tracers), key=_depth, default=core.eval_trace)
+        ):
+            known["fun"](*known["args"], **known["kwargs"])
+
+    return call
+
+
+def _api_frame() -> FrameType | None:
+    """The outermost entry to JAX that has none of the user's code between it and the launch."""
+    found, hook = None, launch_hook.on_launch.__code__
+    stack = itertools.dropwhile(lambda f: f.f_code is not hook, stack_from(sys._getframe()))
+    for frame in itertools.takewhile(lambda f: is_jax_frame(f) or f.f_code is hook, stack):
+        if frame.f_code.co_name == "reraise_with_filtered_traceback":
+            found = frame
+    return found
+
+
+def _depth(trace: Any) -> int:
+    return 0 if trace is None else 1 + _depth(getattr(trace, "parent_trace", None))

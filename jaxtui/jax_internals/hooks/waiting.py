@@ -1,0 +1,103 @@
+"""Makes the thread that launches a computation with a breakpoint wait for it.
+
+JAX lets that thread run ahead, and its frames would then be those of a later step. Computations
+without a breakpoint of ours are launched as ever.
+"""
+
+import contextlib
+import copy
+import functools
+import sys
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import jax
+from jax._src import dispatch
+
+from jaxtui.base.threads import run_aside
+from jaxtui.jax_internals import signals
+from jaxtui.jax_internals.hooks.registry import patch
+
+
+class PendingCalls:
+    """The calls of one executable that are under way."""
+
+    def __init__(self) -> None:
+        self._waiting: list[FrameType] = []
+        self._count = 0
+
+    @property
+    def current(self) -> tuple[int, int]:
+        """The executable, and the number of its latest call."""
+        return id(self), self._count
+
+    @staticmethod
+    def of_module(module: Any) -> "PendingCalls":
+        _waiting_after.install()
+        if (launches := _find(module.keepalives)) is None:
+            module.add_keepalive(launches := PendingCalls())
+        return launches
+
+    def begin(self, frame: FrameType) -> None:
+        self._count += 1
+        self._waiting.append(frame)
+
+    def end(self, frame: FrameType) -> None:
+        if frame in self._waiting:
+            self._waiting.remove(frame)
+
+    def caller(self) -> FrameType | None:
+        """The frame that waits. If several threads do, we cannot tell whose call this is."""
+        waiting = list(self._waiting)
+        return waiting[0] if len(waiting) == 1 else None
+
+
+def launches_of(call: Any) -> PendingCalls | None:
+    """For what JAX launches an executable with."""
+    return _find(call.keepalive)
+
+
+def _find(keepalives: Any) -> PendingCalls | None:
+    return next((item for item in keepalives or () if isinstance(item, PendingCalls)), None)
+
+
+def _interruptible(call: Any) -> Any:
+    """Newer JAX waits for several CPU devices' callbacks in C++, where no signal's handler runs."""
+    devices = call._local_devices
+    is_deaf = len(devices) > 1 and devices[0].platform == "cpu" and jax.__version_info__ >= (0, 11)
+    if not (is_deaf and signals.has_own_handler()):
+        return call
+
+    def execute(*arguments: Any, **keywords: Any) -> Any:
+        run = functools.partial(call.xla_executable.execute_sharded, *arguments, **keywords)
+        return run_aside(run, lambda: False)
+
+    twin = copy.copy(call)
+    twin.xla_executable = SimpleNamespace(execute_sharded=execute)
+    return twin
+
+
+@patch("jax._src.interpreters.pxla:ExecuteReplicated.__call__")
+def _waiting_after(launch: Any) -> Any:
+    def launch_and_wait(self: Any, *arguments: Any) -> Any:
+        launches = launches_of(self)
+        if launches is None:
+            return launch(self, *arguments)
+        try:
+            launches.begin(sys._getframe())
+            with signals.relayed():
+                results = launch(_interruptible(self), *arguments)
+                # Unlike the wait for a token, this one lets a signal's handler run.
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
+                    for result in results:
+                        _ = isinstance(result, jax.Array) and result.block_until_ready()
+                for device in self._local_devices:
+                    token = dispatch.runtime_tokens.output_runtime_tokens.get(device)
+                    # The program meets the error where it would have: when it reads the results.
+                    with contextlib.suppress(jax.errors.JaxRuntimeError):
+                        _ = token and token.block_until_ready()
+            return results
+        finally:
+            launches.end(sys._getframe())
+
+    return launch_and_wait

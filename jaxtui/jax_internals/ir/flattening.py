@@ -1,0 +1,175 @@
+"""Makes a `Program` of a jaxpr. Calls, `remat` and custom rules are inlined here, and only here."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core
+
+from jaxtui.jax_internals.ir.io_answers import IoAnswers
+from jaxtui.jax_internals.ir.nodes import (
+    Cond,
+    Op,
+    ProbeOp,
+    Program,
+    Scan,
+    ShardMap,
+    Unreplayable,
+    While,
+)
+from jaxtui.jax_internals.ir.sites import Site, is_jax_file
+from jaxtui.jax_internals.ir.stripping import (
+    ASIDE,
+    GRADIENT_MARK,
+    GRADIENT_TAP,
+    PROBE,
+    is_jaxpr,
+    silenced,
+)
+
+_CALLS = {
+    "jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint",
+    "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", "custom_vmap_call", ASIDE,
+}  # fmt: skip
+# These return their first operands.
+_IDENTITIES = {
+    PROBE, ASIDE, GRADIENT_MARK, GRADIENT_TAP, "pvary", "sharding_constraint", "layout_constraint",
+    "name", "optimization_barrier", "device_put", "stop_gradient", "copy", "stage",
+}  # fmt: skip
+_NODES: dict[str, tuple[type[Op], tuple[str, ...]]] = {
+    "scan": (Scan, ("jaxpr",)),
+    "while": (While, ("body_jaxpr", "cond_jaxpr")),
+    "cond": (Cond, ("branches",)),
+    "shard_map": (ShardMap, ("jaxpr",)),
+    PROBE: (ProbeOp, ()),
+}
+"""Each class of node, with the parameters that hold its bodies."""
+
+
+def flatten(jaxpr: Any, site: Site, answers: IoAnswers) -> Program:
+    builder = ProgramBuilder(answers)
+    inputs = [builder.new_slot(variable.aval) for variable in _inputs_of(jaxpr)]
+    return builder.finish(inputs, builder.inline(jaxpr, inputs, site))
+
+
+class ProgramBuilder:
+    """Takes equations one by one: from a jaxpr, or from eager code as it runs."""
+
+    def __init__(self, answers: IoAnswers) -> None:
+        self._program, self._answers = Program(), answers
+
+    def new_slot(self, aval: Any) -> int:
+        if "Ref" in type(aval).__name__:
+            raise Unreplayable("it uses a Ref, which changes in place")
+        self._program.types.append(aval)
+        return len(self._program.types) - 1
+
+    def constant(self, value: Any, aval: Any, site: Site) -> int:
+        slot = self.new_slot(aval)
+        self._program.constants[slot] = as_type(value, aval)
+        if site.builtins:
+            self._program.builtin_constants.add(slot)
+        return slot
+
+    def finish(self, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
+        self._program.inputs, self._program.outputs = tuple(inputs), tuple(outputs)
+        return self._program
+
+    def inline(self, closed: Any, inputs: Sequence[int], around: Site) -> list[int]:
+        jaxpr, constants = _opened(closed)
+        slots = dict(zip(_inputs_of(closed), inputs, strict=True))
+        for variable, value in zip(jaxpr.constvars, constants, strict=False):
+            slots[variable] = self.constant(value, variable.aval, around)
+
+        def slot_of(atom: Any) -> int:
+            is_literal = isinstance(atom, core.Literal)
+            return self.constant(atom.val, atom.aval, around) if is_literal else slots[atom]
+
+        for equation in jaxpr.eqns:
+            outputs = self.add(equation, [slot_of(atom) for atom in equation.invars], around)
+            slots.update(zip(equation.outvars, outputs, strict=True))
+        return [slot_of(atom) for atom in jaxpr.outvars]
+
+    def add(self, equation: Any, inputs: Sequence[int], around: Site) -> Sequence[int]:
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS and (called := next(_jaxprs_in(params), None)):
+            builtin = params["name"] if "name" in params and not is_users(called) else ""
+            return self.inline(called, inputs, Site(equation.source_info, around, builtin))
+        site = Site(equation.source_info, around)
+        if name == PROBE:
+            self._append(name, inputs, (), site, equation)
+            return inputs[1 : 1 + len(equation.outvars)]
+        if name in _IDENTITIES or not (equation.outvars or name in _NODES):
+            return inputs[: len(equation.outvars)]  # With no results, it can only be an effect.
+        if name == "io_callback" and not self._answers.can_repeat(params["callback"]):
+            raise Unreplayable("an io_callback gave different results for the same arguments")
+        jaxprs = _jaxprs_in({key: params[key] for key in _NODES.get(name, (Op, ()))[1]})
+        bodies = tuple(flatten(jaxpr, site, self._answers) for jaxpr in jaxprs)
+        outputs = tuple(self.new_slot(variable.aval) for variable in equation.outvars)
+        if equation.effects and not bodies:  # Such as a solver, with a breakpoint in its operator.
+            equation = equation.replace(params={k: silenced(x) for k, x in params.items()})
+        self._append(name, inputs, outputs, site, equation, bodies)
+        return outputs
+
+    def _append(
+        self,
+        name: str,
+        inputs: Sequence[int],
+        outputs: tuple[int, ...],
+        site: Site,
+        equation: Any,
+        bodies: tuple[Program, ...] = (),
+    ) -> None:
+        ops, kind = self._program.ops, _NODES.get(name, (Op, ()))[0]
+        ops.append(
+            kind(name, len(ops), tuple(inputs), outputs, site, equation, self._answers, bodies)
+        )
+
+
+def as_type(value: Any, aval: Any) -> Any:
+    """A Python number or a NumPy array, in the dtype that JAX gave it."""
+    if isinstance(value, jax.Array) or not isinstance(getattr(aval, "dtype", None), np.dtype):
+        return value
+    with np.errstate(all="ignore"):
+        return np.asarray(value).astype(aval.dtype, copy=False)
+
+
+def is_users(closed: Any) -> bool:
+    """False for the trace of one of JAX's own functions, such as `jnp.std`."""
+    jaxpr = _opened(closed)[0]
+    filename = jaxpr.debug_info.func_filename
+    if filename and not is_jax_file(filename):
+        return True
+    # `pmap`, `lax.map` and an eager `lax.scan` are JAX's functions around the user's.
+    around = (equation for equation in jaxpr.eqns if equation.primitive.name in _NODES)
+    bodies = [body for e in around for body in _jaxprs_in(e.params)] if filename else [jaxpr]
+    inside = (e for body in bodies for inner in jaxprs_within(body) for e in inner.eqns)
+    return any(Site(equation.source_info).line for equation in inside)
+
+
+def jaxprs_within(closed: Any) -> Iterator[Any]:
+    """This jaxpr and every one inside it, each once."""
+    seen, pending = set(), [_opened(closed)[0]]
+    while pending:
+        if id(jaxpr := pending.pop()) not in seen:
+            seen.add(id(jaxpr))
+            yield jaxpr
+            pending += [inner for e in jaxpr.eqns for inner in core.jaxprs_in_params(e.params)]
+
+
+def _inputs_of(closed: Any) -> list[Any]:
+    """An open jaxpr has no values for its constants."""
+    jaxpr, constants = _opened(closed)
+    return [*jaxpr.constvars[len(constants) :], *jaxpr.invars]
+
+
+def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
+
+
+def _jaxprs_in(params: dict[str, Any]) -> Iterator[Any]:
+    for value in params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if is_jaxpr(item):
+                yield item

@@ -1,0 +1,94 @@
+"""Where an equation comes from: its Python frames, and the transforms and scopes around it."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax._src import source_info_util
+
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.stops.source import is_library
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    """One frame of an equation's traceback."""
+
+    filename: str
+    lineno: int
+    qualname: str
+
+
+class Site:
+    """JAX keeps a function's trace for its next caller, so an equation's own traceback is right
+    only as far as the trace reaches. The rest is that of the equation around it."""
+
+    def __init__(self, info: Any, parent: "Site | None" = None, builtin: str = "") -> None:
+        self._info, self._parent = info, parent
+        self.builtins: tuple[str, ...] = (
+            *(parent.builtins if parent else ()),
+            *([builtin] if builtin else []),
+        )
+        """JAX's own jitted functions around it, outermost first."""
+
+    @staticmethod
+    def here() -> "Site":
+        return Site(source_info_util.SourceInfo(None, source_info_util.current_name_stack()))
+
+    @functools.cached_property
+    def places(self) -> tuple[SourceLine, ...]:
+        """Innermost first."""
+        return (*self._own_places(), *(self._parent.places if self._parent else ()))
+
+    @functools.cached_property
+    def scopes(self) -> tuple[str, ...]:
+        """Outermost first. A transform is in brackets."""
+        own = [
+            entry.name if isinstance(entry, source_info_util.Scope) else f"({entry.name})"
+            for entry in self._info.name_stack.stack
+        ]
+        return (*(self._parent.scopes if self._parent else ()), *own)
+
+    @property
+    def line(self) -> SourceLine | None:
+        """The innermost place in the user's code; failing that, the innermost outside JAX."""
+        outside = [place for place in self.places if not is_hidden(place.filename)]
+        own = (place for place in outside if not is_library(place.filename))
+        return next(own, outside[0] if outside else None)
+
+    @property
+    def is_backward(self) -> bool:
+        """What `remat` computes again is part of the forward pass, wherever it runs."""
+        for scope in reversed(self.scopes):
+            if scope in ("(transpose)", "rematted_computation"):
+                return scope == "(transpose)"
+        return False
+
+    @property
+    def functions(self) -> frozenset[str]:
+        """The functions of JAX and of other libraries that it may be part of."""
+        names = [*self.builtins, *(place.qualname.rpartition(".")[2] for place in self.places)]
+        return frozenset(name.strip("_") for name in names)
+
+    def _own_places(self) -> Iterator[SourceLine]:
+        for frame in self._info.traceback.frames if self._info.traceback else ():
+            if frame.function_name.startswith("trace_to_jaxpr") and is_jax_file(frame.file_name):
+                return
+            yield SourceLine(frame.file_name, frame.line_num, frame.function_name)
+
+
+def is_jax_file(filename: str) -> bool:
+    return filename.startswith(_JAX)
+
+
+def replace_scope(is_old: Callable[[str], bool], new: str | None) -> None:
+    """Rename the place that this thread's next equations get. It survives every transform."""
+    state = source_info_util._source_info_context
+    kept = [entry for entry in state.context.name_stack.stack if not is_old(entry.name)]
+    added = [source_info_util.Scope(new)] if new else []
+    state.context = state.context.replace(name_stack=source_info_util.NameStack((*kept, *added)))

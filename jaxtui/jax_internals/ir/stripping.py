@@ -1,0 +1,110 @@
+"""Takes our primitives out of a jaxpr."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax._src import core, debugging
+
+from jaxtui.base.log import warn_once
+
+PROBE, ASIDE = "jaxtui_probe", "jaxtui_aside"
+GRADIENT_MARK, GRADIENT_TAP = "jaxtui_gradient_mark", "jaxtui_gradient_tap"
+_EFFECTS = frozenset({debugging.debug_effect, debugging.ordered_debug_effect})
+
+
+def without_probes(jaxpr: Any, place: str = "") -> Any:
+    """A jaxpr, open or closed, without probes and what only they need.
+
+    With a `place`, the user is told that they do not work there.
+    """
+    dropped: list[Any] = []
+    bare = _Stripper(dropped).strip(jaxpr)
+    for probe in dropped if place else ():
+        tell_left_out(probe, place)
+    return bare
+
+
+def silenced(jaxpr: Any) -> Any:
+    """The same, and without the program's own `debug.print` and `debug.callback` either."""
+    return _Stripper([], drops_prints=True).strip(jaxpr)
+
+
+def is_jaxpr(value: object) -> bool:
+    return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
+def tell_left_out(probe: Any, place: str) -> None:
+    if repr(probe):
+        warn_once(f"{probe!r} cannot work in {place}, and is left out there. The program goes on.")
+
+
+class _Stripper:
+    def __init__(self, dropped: list[Any], drops_prints: bool = False) -> None:
+        self._dropped, self._drops_prints = dropped, drops_prints
+        self._done: dict[int, Any] = {}
+
+    def strip(self, value: Any) -> Any:
+        """`value` is a jaxpr, or a parameter that may hold some."""
+        if isinstance(value, tuple):
+            parts = list(map(self.strip, value))
+            if all(new is old for new, old in zip(parts, value, strict=True)):
+                return value
+            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        if not is_jaxpr(value) or not _EFFECTS & value.effects:
+            return value
+        if id(value) not in self._done:
+            opened = getattr(value, "jaxpr", value)
+            bare = self._strip_open(opened)
+            if bare is not opened and value is not opened:  # Newer JAX has one class for both.
+                bare = value.replace(jaxpr=bare)
+            self._done[id(value)] = value if bare is opened else bare
+        return self._done[id(value)]
+
+    def _strip_open(self, jaxpr: Any) -> Any:
+        passed: dict[Any, Any] = {}  # A probe's results are its first arrays.
+
+        def source(atom: Any) -> Any:
+            return passed.get(atom, atom) if isinstance(atom, core.Var) else atom
+
+        equations, has_changed = [], False
+        for equation in jaxpr.eqns:
+            operands = list(map(source, equation.invars))
+            if equation.primitive.name == PROBE:
+                self._dropped.append(equation.params["probe"])
+                passed.update(zip(equation.outvars, operands[1:], strict=False))
+                has_changed = True
+                continue
+            if self._drops_prints and equation.primitive.name in ("debug_callback", "debug_print"):
+                has_changed = True
+                continue
+            if equation.primitive.name == GRADIENT_MARK:
+                passed.update(zip(equation.outvars, operands, strict=False))
+                continue
+            params = {name: self.strip(value) for name, value in equation.params.items()}
+            effects = equation.effects
+            if any(params[name] is not value for name, value in equation.params.items()):
+                effects = _effects_left(effects, list(core.jaxprs_in_params(params)))
+                has_changed = True
+            equations.append(equation.replace(invars=operands, params=params, effects=effects))
+        if not has_changed:
+            return jaxpr
+        results = list(map(source, jaxpr.outvars))
+        needed = _needed(equations, results)
+        return jaxpr.replace(
+            eqns=needed, outvars=results, effects=_effects_left(jaxpr.effects, needed)
+        )
+
+
+def _effects_left(effects: Any, parts: Sequence[Any]) -> Any:
+    """The program's own `debug.print` has the same effect as a probe."""
+    return effects - (_EFFECTS - {effect for part in parts for effect in part.effects})
+
+
+def _needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    used = {atom for atom in results if isinstance(atom, core.Var)}
+    needed = []
+    for equation in reversed(equations):
+        if equation.effects or not used.isdisjoint(equation.outvars):
+            used.update(atom for atom in equation.invars if isinstance(atom, core.Var))
+            needed.append(equation)
+    return needed[::-1]

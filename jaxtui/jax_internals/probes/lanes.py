@@ -1,0 +1,81 @@
+"""Keeps `vmap`'s axes on a primitive's operands, where JAX's own callbacks unroll them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax._src.interpreters import batching
+
+from jaxtui.base.live_frames import locals_of, stack_from
+from jaxtui.base.per_thread import PerThread
+
+_is_asking = PerThread(False)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The leading axes that `vmap` has given to the operands, outermost first."""
+
+    sizes: tuple[int, ...]
+    mapped: tuple[tuple[bool, ...], ...]
+    """For each operand, which of those axes it has."""
+    runs_every_lane: str = ""
+    """The control flow around us whose predicate is batched, if there is any."""
+    counts_unmapped: bool = False
+    """A `vmap` is in `sizes` even if no operand has its axis."""
+
+    @staticmethod
+    def of(operands: Sequence[Any], counts_unmapped: bool = False) -> "Batch":
+        return Batch((), ((),) * len(operands), "", counts_unmapped)
+
+    def extended(
+        self, axis: Any, operands: Sequence[Any], dims: Sequence[int | None]
+    ) -> tuple["Batch", list[Any]]:
+        """Add one `vmap`, and move its axis to the front of the operands."""
+        construct = self.runs_every_lane or _batched_control_flow(axis)
+        if all(dim is None for dim in dims) and not self.counts_unmapped:
+            return replace(self, runs_every_lane=construct), list(operands)
+        pairs = list(zip(operands, dims, strict=True))
+        moved = [x if dim is None else batching.moveaxis(x, dim, 0) for x, dim in pairs]
+        mapped = tuple((d is not None, *old) for d, old in zip(dims, self.mapped, strict=True))
+        return Batch((axis.size, *self.sizes), mapped, construct, self.counts_unmapped), moved
+
+    def lane_shape(self, operand: int) -> list[int]:
+        """An operand's leading axes, with a 1 for each that it lacks."""
+        lengths = zip(self.sizes, self.mapped[operand], strict=True)
+        return [length if is_mapped else 1 for length, is_mapped in lengths]
+
+    def per_lane(self, function: Callable[..., None]) -> Callable[..., None]:
+        """Make a function of one lane's operands take them as they are here."""
+        for level in reversed(range(len(self.sizes))):
+            axes = tuple(0 if mapped[level] else None for mapped in self.mapped)
+            function = jax.vmap(function, in_axes=axes)
+        return function
+
+
+def _batched_control_flow(axis: Any) -> str:
+    """A batching rule is not told that it runs for a `cond` or a `while`, so ask the stack."""
+    for frame in stack_from(sys._getframe()):
+        rule = frame.f_code.co_name
+        if rule not in ("_cond_batching_rule", "_while_loop_batching_rule"):
+            continue
+        known = locals_of(frame)
+        if known.get("axis_data") != axis:
+            continue
+        if known.get("index_dim") is not None:
+            return "lax.cond"
+        if "carry_bat" in known and _has_batched_predicate(known):
+            return "lax.while_loop"
+    return ""
+
+
+def _has_batched_predicate(known: dict[str, Any]) -> bool:
+    if "pred_bat" in known:
+        return bool(known["pred_bat"])
+    if _is_asking.value:  # The breakpoint is in the predicate itself.
+        return False
+    with _is_asking.set_to(True):
+        batched = known["cconst_bat"] + known["carry_bat"]
+        return any(batching.batch_jaxpr(known["cond_jaxpr"], known["axis_data"], batched, False)[1])

@@ -1,0 +1,165 @@
+"""Looks around from inside the callback of `jax.debug.breakpoint`."""
+
+import functools
+import gc
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+from jax._src import core, traceback_util
+from jax._src.debugger import core as debugger_core
+from jax._src.debugger.cli_debugger import CliDebugger as CliDebugger
+from jax._src.debugger.core import DebuggerFrame as DebuggerFrame
+
+from jaxtui.base.live_frames import locals_of, stack_from
+from jaxtui.base.objects import own_attributes
+from jaxtui.base.package import PACKAGE_FOLDER
+from jaxtui.stops.arrays import HostCopy
+
+_PACKAGE = PACKAGE_FOLDER + os.sep
+_MAX_WRAPPERS = 10
+_stops: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class CallbackOrigin:
+    """How control got to a callback."""
+
+    compiled: bool
+    """XLA called it."""
+    caller: FrameType | None
+    """The frame on this thread that waits for it. XLA's own threads have none."""
+
+
+@dataclass(frozen=True)
+class BreakpointCall:
+    """One call of the "tui" backend, with what JAX does not pass to it."""
+
+    origin: CallbackOrigin
+    frames: list[DebuggerFrame]
+    carries_values: list[bool]
+    """For each frame, whether it held tracers, whose values came with this call."""
+    eager_frame: FrameType | None
+    """The frame that called `breakpoint`, if that call is still running."""
+    is_one_of_many_lanes: Callable[[], bool] = lambda: False
+
+
+@functools.lru_cache(maxsize=4096)  # JAX asks the file system.
+def is_hidden(filename: str) -> bool:
+    """Whether this file is ours, or one that JAX leaves out of tracebacks."""
+    return filename.startswith(_PACKAGE) or not traceback_util.include_filename(filename)
+
+
+def inspect_breakpoint_call(frames: list[DebuggerFrame]) -> BreakpointCall:
+    """Recover from JAX's own stack frames what it does not hand to a backend."""
+    stack = list(stack_from(sys._getframe()))
+    callback = _jax_frame(stack, "_breakpoint_callback")
+    structure = locals_of(callback)["frames_tree"] if callback else None
+    if callback is None or structure is None:
+        return BreakpointCall(CallbackOrigin(False, None), frames, [False] * len(frames), None)
+    origin = find_origin(callback)
+    if origin.compiled and structure.num_leaves and (entry := _jax_frame(stack, "_callback")):
+        # JAX passes on a `device_put` of these, which may wait for the thread that we are pausing.
+        # Any `token=` comes first.
+        arguments = locals_of(entry)["flat_args"][-structure.num_leaves :]
+        frames = jax.tree.unflatten(structure, [host_copy(argument) for argument in arguments])
+    call = _jax_frame(stack, "breakpoint")
+    is_eager = call is not None and locals_of(call).get("frames_tree") is structure
+    return BreakpointCall(
+        origin,
+        frames,
+        [child.num_leaves > 0 for child in structure.children()],
+        call.f_back if call and is_eager else None,
+        functools.partial(_is_unrolled, stack),
+    )
+
+
+def _is_unrolled(stack: list[FrameType]) -> bool:
+    """Whether vmap made this callback one of many. In compiled code, the second stop tells."""
+    if _jax_frame(stack, "debug_batching_rule") or _jax_frame(
+        stack, "debug_callback_batching_rule"
+    ):
+        return True
+    entry = _jax_frame(stack, "debug_callback_impl")
+    if entry is None or not _jax_frame(stack, "_wrapped_callback"):
+        return False
+    callback = locals_of(entry)["callback"]
+    _stops[callback] = _stops.get(callback, 0) + 1
+    # Only the jaxpr knows, and finding it takes a pass over the heap: do that once.
+    return _stops[callback] == 2 and any(
+        sum(equation.params.get("callback") is callback for equation in item.eqns) > 1
+        for item in gc.get_objects()
+        if type(item) is core.Jaxpr
+    )
+
+
+def find_origin(frame: FrameType) -> CallbackOrigin:
+    entry = _jax_frame(list(stack_from(frame)), "_wrapped_callback")
+    # JAX wraps an ordered callback twice.
+    while entry and entry.f_back and _jax_frame([entry.f_back], "_wrapped_callback"):
+        entry = entry.f_back
+    return CallbackOrigin(entry is not None, (entry or frame).f_back)
+
+
+def is_compiled_ahead(caller: FrameType | None) -> bool:
+    """Whether this frame waits for a function from `lower(...).compile()`."""
+    launching = itertools.takewhile(lambda f: is_hidden(f.f_code.co_filename), stack_from(caller))
+    return any(frame.f_globals.get("__name__") == "jax._src.stages" for frame in launching)
+
+
+def launched_code(caller: FrameType | None) -> CodeType | None:
+    """That of the jitted function for which this frame waits."""
+    launching = itertools.takewhile(lambda f: is_hidden(f.f_code.co_filename), stack_from(caller))
+    entry = _jax_frame(list(launching), "cache_miss")
+    function = locals_of(entry).get("fun") if entry else None
+    for _ in range(_MAX_WRAPPERS):  # Such as `grad`, `partial` and `nnx.jit`.
+        inner = function.func if isinstance(function, functools.partial) else None
+        function = inner or own_attributes(function).get("__wrapped__", function)
+    return function.__code__ if type(function) in (FunctionType, MethodType) else None  # type: ignore[union-attr]
+
+
+def host_copy(argument: Any) -> HostCopy:
+    array = np.asarray(argument)
+    # On CPU a callback owns its arguments. Elsewhere their memory may be lent for the call only.
+    return (array if array.flags.owndata else array.copy()).view(HostCopy)
+
+
+@contextmanager
+def debugger_lock_released() -> Iterator[None]:
+    """Let go of the lock that JAX holds around a backend.
+
+    An expression at the prompt may call code that has a breakpoint, and would wait for it for ever.
+    """
+    lock = debugger_core.debug_lock
+    if not lock.locked():
+        yield
+        return
+    try:
+        lock.release()
+        yield
+    finally:
+        lock.acquire()
+
+
+def _jax_frame(stack: list[FrameType], function: str) -> FrameType | None:
+    for frame in stack:
+        module = frame.f_globals.get("__name__") or ""
+        if frame.f_code.co_name == function and module.startswith("jax._src."):
+            return frame
+    return None
+
+
+def visible_frames(innermost: FrameType | None, filter_frames: bool) -> list[FrameType]:
+    """The running stack, down to where `jaxtui run` started the program."""
+    frames = itertools.takewhile(
+        lambda frame: frame.f_globals.get("__name__") != "jaxtui.cli.launch", stack_from(innermost)
+    )
+    return [f for f in frames if not (filter_frames and is_hidden(f.f_code.co_filename))]

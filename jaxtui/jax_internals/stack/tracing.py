@@ -1,0 +1,188 @@
+"""Reads from the stack which transforms are tracing, and which tracers may be used here."""
+
+import enum
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import jax
+from jax._src import core
+from jax._src.interpreters import partial_eval
+
+from jaxtui.base.live_frames import locals_of, stack_from
+from jaxtui.jax_internals.arrays import is_key
+
+_SEALED = (
+    "custom_derivatives", "custom_batching", "custom_transpose", "shard_map", "pmap", "pxla",
+    "checkify", "pallas", "hijax", "callback", "solves",
+)  # fmt: skip
+# Linen's functions that make a new closure for each trace.
+_TRACED_ANEW = ("checkpoint.<locals>", "scan.<locals>")
+_CLOSABLE = ("control_flow", "pjit", "ad_checkpoint")
+
+
+class Boundary(enum.Enum):
+    """What lies between a function and its caller."""
+
+    NONE = enum.auto()
+    """A plain call, `vmap` or `grad`: the function is traced anew each time."""
+    CACHED = enum.auto()
+    """`jit`, `cond`, `scan` and the like. They may close over tracers, but JAX keeps the trace."""
+    SEALED = enum.auto()
+    """`custom_vjp`, `shard_map` and the like. Closing over a tracer may raise."""
+
+
+def is_jax_frame(frame: FrameType) -> bool:
+    return _module(frame).startswith("jax.")
+
+
+def boundary_in(frames: Sequence[FrameType]) -> Boundary:
+    """Classify the run of frames between two of the user's."""
+    parts = {part for frame in frames if is_jax_frame(frame) for part in _module(frame).split(".")}
+    if not parts.isdisjoint(_SEALED):
+        return Boundary.SEALED
+    if not stages(frames):
+        return Boundary.NONE
+    return Boundary.SEALED if parts.isdisjoint(_CLOSABLE) else Boundary.CACHED
+
+
+def is_conditional(frames: Sequence[FrameType]) -> bool:
+    """Whether the first of JAX's functions that has had something traced is `cond` or `switch`."""
+    names = [_module(frame).rpartition(".")[2] for frame in frames if is_jax_frame(frame)]
+    return next((name for name in names if name in ("conditionals", "pjit")), "") == "conditionals"
+
+
+def stages(frames: Iterable[FrameType]) -> bool:
+    """Whether what these frames call is recorded, to be run later."""
+    return any(_staging_trace(frame) for frame in frames)
+
+
+class TracerReach:
+    """The tracers that a primitive bound here can take."""
+
+    def __init__(self, boundary: Sequence[FrameType]) -> None:
+        """`boundary` is the first run of JAX's frames that must not be crossed, if any."""
+        self._current = list(current_traces())
+        # The frame that starts a recording holds the trace of what is inside.
+        starts = [frame.f_back for frame in boundary if _staging_trace(frame)] or boundary
+        beyond = stack_from(starts[0] if starts else None)
+        self._beyond = {id(trace) for frame in beyond for trace in _traces_in(frame)}
+        # `Trace.is_valid` stays true for some traces that have ended. The stack does not err.
+        held = [(_module(f), t) for f in stack_from(sys._getframe()) for t in _traces_in(f)]
+        self._running = {id(trace) for _, trace in held} | set(map(id, self._current))
+        self._linearizing = {id(trace) for module, trace in held if module.endswith(".ad")}
+
+    def has_ended(self, tracer: Any) -> bool:
+        return id(tracer._trace) not in self._running
+
+    def is_tangent(self, tracer: Any) -> bool:
+        return is_unknown(tracer) and id(tracer._trace) in self._linearizing
+
+    def is_near(self, tracer: Any) -> bool:
+        """It belongs to a transform that is being applied to this very code."""
+        return any(tracer._trace is trace for trace in self._current)
+
+    def is_beyond(self, tracer: Any) -> bool:
+        return id(tracer._trace) in self._beyond
+
+    def is_closed_over(self, tracer: Any) -> bool:
+        """The traced code has already used it, so that one more use changes nothing."""
+        recording = getattr(self._current[-1], "frame", None)
+        return id(tracer) in getattr(recording, "constid_to_tracer", ())
+
+
+def is_plain_array(tracer: Any) -> bool:
+    """False for a Ref, a token or another type that no callback can take."""
+    aval = core.typeof(tracer)
+    if type(aval) is not core.ShapedArray or aval.dtype == jax.dtypes.float0:
+        return False
+    return is_key(tracer) or not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+
+
+def is_thrown_away() -> bool:
+    """Whether this is the trial trace of Linen's `scan`, in which newer Flax refuses any effect.
+
+    If JAX may keep an inner trace for the real run, the answer is no.
+    """
+    for frame in stack_from(sys._getframe()):
+        module = _module(frame)
+        if module == "flax.core.axes_scan" and frame.f_code.co_name == "body_fn":
+            if locals_of(frame).get("init_mode"):
+                return True
+        elif module.startswith("jax.") and _staging_trace(frame):
+            caller = next((f for f in stack_from(frame) if not is_jax_frame(f)), frame)
+            if not caller.f_code.co_qualname.startswith(_TRACED_ANEW):
+                return False
+    return False
+
+
+def primals_of_rule(frame: FrameType) -> list[Any] | None:
+    """Inside a `custom_jvp` rule, those of its arguments that are tracers but no tangents."""
+    for caller in stack_from(frame):
+        if caller.f_code.co_name == "_flatten_jvp" and is_jax_frame(caller):
+            primals = locals_of(caller).get("primals_in", ())
+            return [x for x in primals if isinstance(x, core.Tracer) and is_plain_array(x)]
+    return None
+
+
+def lanes_of_branch(frame: FrameType) -> Any | None:
+    """If `vmap` is about to run a branch of a `cond` for all lanes: which of them take it."""
+    rule = frame.f_back
+    if frame.f_code.co_name != "jaxpr_as_fun" or rule is None:
+        return None
+    return (
+        locals_of(rule).get("predicate") if rule.f_code.co_name == "_cond_batching_rule" else None
+    )
+
+
+def is_staging() -> bool:
+    """Whether a primitive that is bound here is recorded, to be run later."""
+    return any(isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in current_traces())
+
+
+def is_unknown(tracer: Any) -> bool:
+    return isinstance(tracer, partial_eval.JaxprTracer) and not tracer.is_known()
+
+
+def trace_of(tracer: Any) -> Any:
+    return tracer._trace
+
+
+def under_trace(trace: Any) -> AbstractContextManager[Any]:
+    block: AbstractContextManager[Any] = core.set_current_trace(trace)
+    return block
+
+
+def evaluating() -> AbstractContextManager[Any]:
+    """In the block, operations run at once and no transform sees them."""
+    block: AbstractContextManager[Any] = core.eval_context()
+    return block
+
+
+def is_transformed() -> bool:
+    return not isinstance(core.trace_ctx.trace, core.EvalTrace)
+
+
+def current_traces() -> Iterator[Any]:
+    trace = core.trace_ctx.trace
+    while trace is not None:
+        yield trace
+        is_last = isinstance(trace, partial_eval.DynamicJaxprTrace)
+        trace = None if is_last else getattr(trace, "parent_trace", None)
+
+
+def _traces_in(frame: FrameType) -> list[Any]:
+    values = locals_of(frame).values() if is_jax_frame(frame) else ()
+    return [value for value in values if issubclass(type(value), core.Trace)]
+
+
+def _staging_trace(frame: FrameType) -> bool:
+    return frame.f_code.co_name.startswith("trace_to_jaxpr") and any(
+        isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in _traces_in(frame)
+    )
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

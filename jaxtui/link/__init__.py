@@ -1,1 +1,0 @@
-"""What joins the program to the app: messages, the socket and the terminal."""

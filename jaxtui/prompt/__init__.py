@@ -1,1 +1,0 @@
-"""Line mode: the front end for pipes, scripts and dumb terminals."""

@@ -1,0 +1,180 @@
+"""Rows and statistics as lines of text, the same for the app and the console."""
+
+from collections.abc import Sequence
+
+from jaxtui.base.text import cell_width, counted, number, share, shorten
+from jaxtui.render.histograms import sparkline
+from jaxtui.render.spans import Line, Span, fit, joined, plain
+from jaxtui.stops.summary import Index, Row, Spread, Summary
+
+
+def index_text(index: Index) -> str:
+    return f"[{','.join(map(str, index))}]"
+
+
+def trouble(summary: Summary | None) -> list[Span]:
+    if summary is None:
+        return []
+    counts = [("NaN", summary.nan), ("inf", summary.inf)]
+    at_least = "" if summary.progress is None else "≥"
+    return joined(([(f"{word} {at_least}{n:,}", "trouble")] for word, n in counts if n), " ")
+
+
+def value_range(spread: Spread, digits: int) -> str:
+    if spread.low == spread.high:
+        return f"all {number(spread.low or abs(spread.low), digits + 2)}"
+    return f"{number(spread.low, digits)} … {number(spread.high, digits)}"
+
+
+def estimate_label(summary: Summary | None) -> list[Span]:
+    if summary is None or summary.progress is None:
+        return []
+    return [(f"estimate, {summary.progress:.0%} read", "notice")]
+
+
+def marker(row: Row) -> str:
+    return "▾ " if row.shown else "▸ " if row.children else "  "
+
+
+def brief(row: Row, with_range: bool = True) -> list[Span]:
+    """The summary that stands beside a line of source."""
+    spread = row.summary.spread if row.summary and not row.children else None
+    value = row.text if row.shape is not None or not row.children else ""
+    if spread and with_range and not value:
+        value = "≈ " * row.pending + value_range(spread, 2)
+    parts: list[Line] = [[(row.type, "type")], trouble(row.summary)]
+    return joined([*parts, [(value, "dim")] if value else []], " ")
+
+
+def tree_lines(rows: Sequence[Row], width: int) -> list[Line]:
+    """Lay rows out in columns. Trouble and notes always fit; statistics give way to them."""
+    names = [_name(row) for row in rows]
+    types = [_type(row) for row in rows]
+    name_width = min(_widest(names), max(width // 3, 12))
+    type_width = min(_widest(types), max(width // 3, 12))
+    statistics = [_statistics(row) for row in rows]
+    widths = [_widest(column) for column in zip(*filter(None, statistics), strict=True)]
+    lines: list[Line] = []
+    for row, name, type_, columns in zip(rows, names, types, statistics, strict=True):
+        if row.is_more:
+            lines.append(name)
+            continue
+        labels: Line = [
+            (row.note.partition(":")[0], "notice"),
+            (row.sharding.partition(" ")[0], "kind"),
+        ]
+        notes = [estimate_label(row.summary), *([label] for label in labels if label[0])]
+        ending = joined([trouble(row.summary), *notes], " ")
+        room = width - name_width - type_width - 2 - (_widest([ending]) + 1 if ending else 0)
+        line = [*fit(name, name_width), *fit([(" ", "plain"), *type_], type_width + 1)]
+        for column, column_width in zip(columns, widths, strict=False):
+            if column_width > room:
+                break
+            line += fit([(" ", "plain"), *column], column_width + 1)
+            room -= column_width + 1
+        if not columns and (text := _description(row)):
+            line.append((" " + shorten(text, room), "dim" if row.children else "plain"))
+        lines.append([*line, (" ", "plain"), *ending])
+    return lines
+
+
+def stats_lines(row: Row, width: int) -> list[Line]:
+    summary = row.summary
+    if summary is None:
+        return [[("reading…", "dim")]] if row.pending else [[(row.text, "plain")]]
+    lines: list[Line] = [estimate_label(summary)] if summary.progress is not None else []
+    if summary.progress is not None:
+        lines.append([(f"from a sample of {summary.elements:,}:", "dim")])
+    if row.children:
+        facts = [counted(summary.arrays, "array"), counted(summary.elements, "value")]
+        facts += [counted(summary.params, "param")] if summary.params else []
+        lines.append([(", ".join(facts), "plain")])
+        if summary.spread:
+            lines.append([(f"of its {'params' if summary.params else 'floats'}:", "dim")])
+    if spread := summary.spread:
+        if spread.of_magnitudes:
+            lines.append([("of the magnitudes:", "dim")])
+        lines += _facts(
+            width,
+            min=number(spread.low, 5),
+            max=number(spread.high, 5),
+            mean=number(spread.mean, 4),
+            std=number(spread.deviation, 4),
+            **({} if row.children else {"size": f"{summary.elements:,}", "zero": _zeros(summary)}),
+        )
+    elif not row.children:
+        lines += _facts(width, size=f"{summary.elements:,}")
+    infinities = {"+inf": summary.inf - summary.negative_inf, "-inf": summary.negative_inf}
+    for counts, first in ({"NaN": summary.nan}, summary.first_nan), (infinities, summary.first_inf):
+        if text := "  ".join(f"{word} {count:,}" for word, count in counts.items() if count):
+            where = f" first at {index_text(first)}" if first else ""
+            lines.append([(text, "trouble"), (where, "dim")])
+    lines += [[("  in ", "dim"), (name, "name")] for name in summary.troubled]
+    if summary.unread:
+        lines.append([(f"{counted(summary.unread, 'array')} could not be read", "notice")])
+    lines += [[(row.sharding, "kind")]] if row.sharding else []
+    lines += [_note(row)] if row.note else []
+    return lines
+
+
+def _zeros(summary: Summary) -> str:
+    zeros = summary.spread.zeros if summary.spread else 0
+    return f"{zeros:,} ({share(zeros, summary.elements)})" if zeros else "0"
+
+
+def _facts(width: int, **facts: str) -> list[Line]:
+    """Lay labelled numbers out in two columns, or in four if there is room."""
+    longest = max(map(len, facts.values()))
+    pairs: list[Line] = [
+        [(f"{label:<5}", "dim"), (f"{value:<{longest}}", "number")]
+        for label, value in facts.items()
+    ]
+    across = next((n for n in (4, 2) if n * (longest + 7) - 2 <= width), 1)
+    return [joined(pairs[start : start + across]) for start in range(0, len(pairs), across)]
+
+
+def _widest(lines: Sequence[Line]) -> int:
+    return max((cell_width(plain(line)) for line in lines), default=0)
+
+
+def _name(row: Row) -> Line:
+    indent = " " * (len(row.path) - 1)
+    if row.is_more:
+        return [(f"{indent}  ⋯ {row.text}", "dim")]
+    is_changed = row.changed or (row.summary is not None and row.summary.changed)
+    return [(indent + marker(row), "dim"), (row.name, "name"), ("•" * is_changed, "notice")]
+
+
+def _type(row: Row) -> Line:
+    return [(row.kind + " ", "kind"), (row.type, "type")] if row.kind else [(row.type, "type")]
+
+
+def _note(row: Row) -> Line:
+    return [(row.note, "notice")] if row.note else []
+
+
+def _statistics(row: Row) -> list[Line]:
+    spread = row.summary.spread if row.summary else None
+    if spread is None or row.children or row.text or spread.low == spread.high:
+        return []
+    return [
+        [("μ ", "dim"), (number(spread.mean, 2), "plain")],
+        [("σ ", "dim"), (number(spread.deviation, 2), "plain")],
+        [(sparkline(spread), "bar")],
+        [(value_range(spread, 2), "dim")],
+    ]
+
+
+def _description(row: Row) -> str:
+    summary = row.summary
+    if summary is None:
+        return row.text or ("…" if row.pending else "")
+    if not row.children:
+        if row.text or summary.spread is None:
+            return row.text
+        bars = "|…| " if summary.spread.of_magnitudes else ""
+        finite = "the rest: " if summary.nan or summary.inf else ""
+        return finite + bars + value_range(summary.spread, 2)
+    parts = [counted(summary.params, "param") if summary.params else row.text]
+    parts += [f"{summary.unread:,} unread"] if summary.unread else []
+    return ", ".join(filter(None, parts))

@@ -1,0 +1,41 @@
+"""The conditions under which a replay runs, and the words for one that has failed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+
+from jaxtui.base.faults import report_fault
+from jaxtui.base.text import error_line
+from jaxtui.jax_internals.hooks.launch_hook import unwatched
+from jaxtui.jax_internals.ir.nodes import Unreplayable
+from jaxtui.jax_internals.probes.probe import muted
+from jaxtui.jax_internals.workbench import own_arithmetic
+
+
+@dataclass
+class Attempt:
+    """How a replay has gone."""
+
+    reason: str = ""
+    """Why it has failed, if it has."""
+
+    def excuse(self, name: str) -> str:
+        return f"{name} has returned, and could not be replayed: {self.reason}."
+
+
+@contextmanager
+def replaying() -> Iterator[Attempt]:
+    """A replay is free of the program's checks, and of ours. A failure ends the block, no more."""
+    attempt = Attempt()
+    try:
+        with own_arithmetic(), muted(), unwatched():
+            yield attempt
+    except Unreplayable as error:
+        attempt.reason = str(error)
+    except jax.errors.JaxRuntimeError as error:  # Out of memory, or a callback of the program's.
+        attempt.reason = error_line(error)
+    except Exception as error:  # noqa: BLE001
+        report_fault(error, "replay the call", tell=lambda line: None)  # The stop will.
+        attempt.reason = error_line(error)

@@ -1,1 +1,0 @@
-"""Marks a trace with its lines and variables, and records what each line held."""

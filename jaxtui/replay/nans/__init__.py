@@ -1,1 +1,0 @@
-"""Notices a NaN in a call's outputs, follows it back to its birth, and tells of it."""

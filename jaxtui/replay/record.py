@@ -1,0 +1,46 @@
+"""`jaxtui.record`: the recording of one function, jitted or not."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from jaxtui.base import progress
+from jaxtui.capture.finished import show_finished
+from jaxtui.capture.stack.callers import stop_in_callers
+from jaxtui.jax_internals.ir.nodes import Unreplayable
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.replay.attempt import replaying
+from jaxtui.replay.eager_run import EagerRun, Function, check_is_function, name_of, run_eagerly
+from jaxtui.replay.recording import recorder
+from jaxtui.session.session import is_ignored
+from jaxtui.stops.stop import Stop
+
+
+def record(function: Function) -> Function:
+    check_is_function(function, "record")
+
+    @functools.wraps(function, updated=())
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if is_ignored():
+            return function(*args, **kwargs)
+        if tracing.is_transformed():
+            raise TypeError(
+                "record needs real arrays. Put it around the outermost jit, vmap or grad."
+            )
+        with progress.shown(f"recording {name_of(function)}"):
+            run = run_eagerly(function, args, kwargs)
+            stop = _first_line(run)
+        show_finished(stop)
+        return run.result
+
+    return recorded
+
+
+def _first_line(run: EagerRun) -> Stop:
+    base = stop_in_callers(run.output_arrays)
+    with replaying() as attempt:
+        recording = recorder.record(run.replayable(), recorder.Focus())
+        if not recording.entries:
+            raise Unreplayable("it is all library code")
+        return recording.timeline(base, 0).moved_to(0)
+    return replace(base, notices=(attempt.excuse(run.name),))

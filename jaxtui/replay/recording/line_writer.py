@@ -1,0 +1,135 @@
+"""Writes down what the marks of a replayed program see: the lines of a recording."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtui.capture import notices
+from jaxtui.jax_internals.ir.nodes import Address, Loop, Op, ProbeOp
+from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.replay.recording.marks import (
+    GateMark,
+    KeepMark,
+    LineMark,
+    invocation_of,
+    module_of,
+    path_of,
+    tags_of,
+)
+from jaxtui.replay.recording.recording import RecordedLine
+from jaxtui.replay.recording.snapshots import BoundVariable, Cell, Snapshot
+from jaxtui.replay.recording.store import ArrayStore
+from jaxtui.replay.walker.forward import BodyRun, Value
+from jaxtui.replay.walker.machines import Machine, Shards
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.stop import Device, Moment
+
+
+def device_of(machine: Machine) -> Device:
+    if not isinstance(machine, Shards):
+        return Device("")
+    if machine.hardware is None:
+        return Device(f"device {machine.device}", machine.device)
+    return notices.named(machine.hardware)
+
+
+class LineWriter:
+    """Hears of each probe that the walker passes, and makes a `RecordedLine` at each line's mark."""
+
+    def __init__(self, arguments: Sequence[Any], stops: set[Address], focus: object) -> None:
+        """`focus` is the address of a stop, or a line's tag with its iterations, or None."""
+        self.entries: list[RecordedLine] = []
+        self.stops: dict[Address, tuple[int, bool]] = {}
+        self._due, self._focus = stops, focus
+        self._store = ArrayStore(arguments)
+        self._store.is_past_the_place = focus is None
+        self._cells: dict[int, Cell] = {}
+        self._latest: dict[str, Snapshot] = {}
+        self._snapshots: dict[tuple[str, tuple[int, ...]], Snapshot] = {}
+        self._calls = itertools.count()
+        self._gates: dict[str, Array] = {}
+        self._gap = ""
+
+    def on_gap(self, loop: Loop, address: Address, steps: range) -> None:
+        """These steps of the loop at this address are not recorded."""
+        if not steps:
+            return
+        first, last = sorted(loop.iteration(step) for step in (steps[0], steps[-1]))
+        self._gap = f"Iterations {first:,} to {last:,} ran compiled, and are not recorded."
+        for stop in self._due:
+            if stop[: len(address)] == address and stop[len(address)] in steps:
+                self.stops[stop] = len(self.entries), False
+
+    def on_probe(self, op: ProbeOp, values: Sequence[Value], where: BodyRun) -> None:
+        probe, batch, machine = op.probe, op.params["batch"], where.machine
+        if isinstance(probe, KeepMark):
+            kept = zip(probe.slots, values[1:], batch.mapped[1:], strict=True)
+            for slot, (array, computation), mapped in kept:
+                stored, old = self._store.keep(array, machine), self._cells.get(slot)
+                if old is None or old.stored is not stored:
+                    self._cells[slot] = Cell(stored, batch.sizes, mapped, computation)
+        elif isinstance(probe, GateMark):
+            self._gates[probe.scope] = machine.local(values[1][0]).reshape(*batch.lane_shape(1), -1)
+        elif isinstance(probe, LineMark):
+            self._on_line(op, probe, batch, where)
+        elif (address := (*where.address, op.position)) in self._due:
+            self._store.is_past_the_place |= address == self._focus
+            self.stops[address] = self._position_of(op), True
+
+    def _position_of(self, op: Op) -> int:
+        """A line that calls a function has that function's lines after it."""
+        tag = tags_of(op.site)[-1:]
+        positions = reversed(range(len(self.entries)))
+        found = (p for p in positions if (self.entries[p].snapshots[-1].line.tag,) == tag)
+        return next(found, max(len(self.entries) - 1, 0))
+
+    def _on_line(self, op: Op, line: LineMark, batch: Batch, where: BodyRun) -> None:
+        lanes, iterations = self._lanes_at(op, batch.sizes, where), where.iterations
+        if lanes == ():
+            return
+        before = None if line.is_first else self._latest.get(invocation_of(line.tag))
+        variables, changed, troubled = {}, [], []
+        for name, variable in line.variables.items():
+            bound = BoundVariable(variable, tuple(map(self._cells.get, variable.slots)))
+            old = before.variables.get(name) if before else None
+            if old and (old.variable, old.cells) == (variable, bound.cells):
+                bound = old
+            else:
+                changed.append(name)
+                if any(cell and cell.stored.is_troubled for cell in bound.cells):
+                    troubled.append(name)
+            variables[name] = bound
+        snapshot = Snapshot(line, variables, before.call if before else next(self._calls))
+        self._latest[invocation_of(line.tag)] = self._snapshots[line.tag, iterations] = snapshot
+        tags = tuple(tag for tag in tags_of(op.site) if tag != line.tag)
+        callers = tuple(filter(None, (self._snapshot_at(tag, iterations) for tag in tags)))
+        frame = line.frame
+        moment = Moment(
+            frame.filename, frame.lineno, len(callers) + 1, snapshot.call, line.is_return,
+            frame.library, tuple(changed), tuple(troubled), batch=batch.sizes, lanes=lanes,
+        )  # fmt: skip
+        said = (self._gap,) if self._gap else ()
+        self.entries.append(
+            RecordedLine(
+                moment, (*callers, snapshot), iterations, device_of(where.machine),
+                module_of(op.site), op.site.is_backward, said, path_of(op.site), where.choice,
+            )
+        )  # fmt: skip
+        self._gap = ""
+        self._store.is_past_the_place |= (line.tag, iterations) == self._focus
+
+    def _lanes_at(self, op: Op, sizes: tuple[int, ...], where: BodyRun) -> tuple[int, ...] | None:
+        """Under `vmap`, JAX runs each branch and each iteration for all lanes."""
+        is_active = np.ones(sizes, bool)
+        for mask in (*(self._gates[s] for s in op.site.scopes if s in self._gates), *where.masks):
+            with contextlib.suppress(ValueError):  # A loop's mask may lack an outer `vmap`.
+                is_active &= mask.reshape(mask.shape + (1,) * (len(sizes) - mask.ndim))
+        return None if is_active.all() else tuple(np.flatnonzero(is_active).tolist())
+
+    def _snapshot_at(self, tag: str, iterations: tuple[int, ...]) -> Snapshot | None:
+        """A rule of the backward pass has its callers in the forward pass of the same iteration."""
+        keys = ((tag, iterations[:depth]) for depth in reversed(range(len(iterations) + 1)))
+        return next(filter(None, map(self._snapshots.get, keys)), None)

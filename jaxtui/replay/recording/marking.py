@@ -1,0 +1,225 @@
+"""Traces code with a mark before each of its lines, by way of `sys.settrace`."""
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import jax
+
+from jaxtui.base.live_frames import is_generated, locals_of, stack_from
+from jaxtui.base.objects import own_attributes
+from jaxtui.capture.layers.names import ModuleNames
+from jaxtui.capture.stack.frames import running_frame
+from jaxtui.inspection.variables.libraries import traits
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.eager_trace import is_recorded
+from jaxtui.jax_internals.ir.sites import is_jax_file, replace_scope
+from jaxtui.jax_internals.probes.probe import bind_probe
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.replay.recording.marks import (
+    CALL_SCOPE,
+    LINE_SCOPE,
+    MODULE_SCOPE,
+    GateMark,
+    LineMark,
+    invocation_of,
+)
+from jaxtui.replay.recording.variables import SlotAllocator, VariableReader
+from jaxtui.stops.source import is_library
+
+_MODULES = frozenset({"nnx.Module", "linen.Module", "equinox.Module"})
+_CALLED_BY_JAX = ("flatten", "__hash__", "__eq__", "__repr__", "__del__", "__getattr")
+_NOTABLE = frozenset({"__call__", "jaxpr_as_fun"})
+"""In a library these may be a module's call, or a branch that `vmap` runs for all lanes."""
+_numbers = itertools.count(2)
+
+
+@contextlib.contextmanager
+def marking(
+    is_repeated: bool = False, library_at: tuple[str, int] | None = None
+) -> Iterator[list[Exception]]:
+    """Mark the user's functions that the block calls, and the libraries' below one line.
+
+    If it `is_repeated`, the next such block finds its jitted functions traced and compiled.
+    It yields a list for a fault of ours, after which the code runs on without marks.
+    """
+    marker, before = _Marker(library_at), sys.gettrace()
+    generation = 1 if is_repeated else next(_numbers)
+    with (
+        traced_apart("marks", generation),
+        jax.check_tracer_leaks(False),  # We hold them a while.
+        jax.no_tracing(False),
+    ):
+        sys.settrace(marker.on_call)
+        try:
+            yield marker.faults
+        finally:
+            sys.settrace(before)
+            replace_scope(marker.scopes.__contains__, None)
+
+
+@functools.cache
+def _is_foreign(filename: str) -> bool:
+    return is_library(filename) or is_hidden(filename) or is_jax_file(filename)
+
+
+class _Marker:
+    def __init__(self, library_at: tuple[str, int] | None) -> None:
+        self.allocator = SlotAllocator()
+        self.open: list[_Invocation] = []
+        self.innermost = 0
+        """The id of the last open invocation's frame."""
+        self._passed: set[str] = set()
+        self.modules: list[tuple[Any, str]] = []
+        self.scopes: set[str] = set()
+        self.anchors: dict[int, tuple[Any, list[Any]]] = {}
+        self.faults: list[Exception] = []
+        self._library_at = library_at
+        self._names = ModuleNames()
+
+    def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        # This runs for each Python call of the trace, a million times, so most must leave at once.
+        if id(frame.f_back) == self.innermost:
+            self.open[-1].on_call()
+        code = frame.f_code
+        if code.co_filename in self._passed and code.co_name not in _NOTABLE:
+            return None
+        if self.faults:
+            return None
+        if not self._library_at and _is_foreign(code.co_filename):
+            self._passed.add(code.co_filename)
+            if code.co_name not in _NOTABLE:
+                return None
+        try:
+            if is_hidden(code.co_filename) or is_jax_file(code.co_filename):
+                return self._gate(frame)
+            has_lines = self._wants_lines(frame)
+            module = self._module_of(frame) if has_lines or code.co_name == "__call__" else None
+            if not (has_lines or module):
+                return None
+            frame.f_trace_lines = has_lines
+            return _Invocation(self, frame, has_lines, module).on_event
+        except Exception as error:  # noqa: BLE001  # It would surface in the user's code.
+            self.faults.append(error)
+            return None
+
+    def _gate(self, frame: FrameType) -> Any:
+        if (lanes := tracing.lanes_of_branch(frame)) is None:
+            return None
+        scope = f"jaxtui gate {next(_numbers)}"
+        bind_probe(GateMark(scope), True, [lanes], counts_unmapped=True)
+        self.scopes.add(scope)
+        replace_scope(scope.__eq__, scope)
+
+        def on_event(frame: FrameType, event: str, argument: object) -> Any:
+            if event == "return":
+                replace_scope(scope.__eq__, None)
+            return on_event
+
+        return on_event
+
+    def _wants_lines(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if is_generated(frame):
+            return False
+        if _is_foreign(code.co_filename):
+            own = next((one for one in reversed(self.open) if not one.frame.library), None)
+            is_asked = own and (own.frame.filename, own.lineno) == self._library_at
+            if not (is_asked and any(map(arrays.is_tracer, locals_of(frame).values()))):
+                return False
+        if any(word in code.co_name for word in _CALLED_BY_JAX):
+            return False
+        if not (tracing.is_staging() or is_recorded()) or tracing.is_thrown_away():
+            return False
+        modules = (str(caller.f_globals.get("__name__")) for caller in stack_from(frame))
+        return not any(module.startswith("jax._src.pallas") for module in modules)
+
+    def _module_of(self, frame: FrameType) -> tuple[Any, str] | None:
+        code = frame.f_code
+        is_method = code.co_argcount and not code.co_qualname.endswith(f">.{code.co_name}")
+        module = (
+            locals_of(frame).get(code.co_varnames[0])
+            if is_method and "." in code.co_qualname
+            else None
+        )
+        if not traits(module) & _MODULES or code.co_name == "__init__":
+            return None
+        if self.modules and self.modules[-1][0] is module:
+            return None
+        path = getattr(own_attributes(module).get("scope"), "path", None)
+        return module, self._names.of(module, path, self.modules, frame)
+
+
+class _Invocation:
+    def __init__(
+        self, marker: _Marker, live: FrameType, has_lines: bool, module: tuple[Any, str] | None
+    ) -> None:
+        self._marker, self._has_lines = marker, has_lines
+        self._name, self._count = f"{LINE_SCOPE}{next(_numbers)}", 0
+        self._module_scope = f"{MODULE_SCOPE}{next(_numbers)}: {module[1]}" if module else None
+        self.lineno, self.frame_id = live.f_lineno, id(live)
+        self._call_scope = f"{CALL_SCOPE}{next(_numbers)}"
+        if module:
+            marker.modules.append(module)
+            self._rename(self._module_scope)
+        if has_lines:
+            self.frame = running_frame(live, {})
+            self._reader = VariableReader(marker.allocator, is_eager=not tracing.is_staging())
+            self._primals = tracing.primals_of_rule(live)
+            marker.open.append(self)
+            marker.innermost = self.frame_id
+
+    def on_call(self) -> None:
+        scope = f"{self._call_scope}.{next(_numbers)}"
+        self._marker.scopes.add(scope)
+        replace_scope(lambda old: invocation_of(old) == self._call_scope, scope)
+
+    def on_event(self, live: FrameType, event: str, returned: Any) -> Any:
+        marker = self._marker
+        try:
+            if self._has_lines and event in ("line", "return") and not marker.faults:
+                self._mark(live, {"__return__": returned} if event == "return" else {})
+        except Exception as error:  # noqa: BLE001  # It would surface in the user's code.
+            marker.faults.append(error)
+        if event == "return":
+            replace_scope(lambda scope: self._is_own(scope) or scope == self._module_scope, None)
+            del marker.open[len(marker.open) - self._has_lines :]
+            marker.innermost = marker.open[-1].frame_id if marker.open else 0
+            del marker.modules[len(marker.modules) - bool(self._module_scope) :]
+        return self.on_event
+
+    def _mark(self, live: FrameType, returned: dict[str, Any]) -> None:
+        variables, changed = self._reader.read(locals_of(live) | returned)
+        # A tangent goes to the backward pass, and would take the other arrays of its probe along.
+        self._marker.allocator.bind(one_by_one=self._primals is not None)
+        self._count, self.lineno = self._count + 1, live.f_lineno
+        tag = f"{self._name}.{self._count}"
+        self._rename(tag)
+        frame = replace(self.frame, lineno=live.f_lineno)
+        line = LineMark(tag, frame, variables, self._count == 1, bool(returned))
+        bind_probe(line, True, self._anchors(changed), counts_unmapped=True)
+
+    def _anchors(self, changed: list[list[Any]]) -> list[Any]:
+        """JAX moves out of a loop what does not depend on its arguments, so a mark must."""
+        if self._primals is not None:
+            return self._primals
+        anchors, traces = self._marker.anchors, list(tracing.current_traces())
+        own = [[x for x in tracers if tracing.trace_of(x) is traces[0]] for tracers in changed]
+        ends = [tracer for tracers in own if tracers for tracer in (tracers[0], tracers[-1])]
+        if ends:
+            anchors.setdefault(id(traces[0]), (traces[0], [*{id(x): x for x in ends}.values()]))
+        return [tracer for trace in traces for tracer in anchors.get(id(trace), (None, []))[1]]
+
+    def _rename(self, scope: str | None) -> None:
+        self._marker.scopes.add(scope or "")
+        replace_scope(self._is_own, scope)
+
+    def _is_own(self, scope: str) -> bool:
+        return invocation_of(scope) in (self._name, self._call_scope)

@@ -1,0 +1,96 @@
+"""The probes that a marked trace holds. Compiled, they are nothing; a replay reads them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.jax_internals.probes.probe import Lowering
+from jaxtui.stops.stop import Frame
+
+LINE_SCOPE = "jaxtui line "
+MODULE_SCOPE = "jaxtui module "
+CALL_SCOPE = "jaxtui call "
+"""Tells apart the calls of one line, which may share a trace that JAX has kept."""
+
+
+@dataclass(frozen=True, eq=False)
+class MarkedVariable:
+    """A variable at one line of a marked trace."""
+
+    template: Any
+    """Its value, with a slot wherever it holds an array of the call."""
+    slots: tuple[int, ...]
+    note: str = ""
+    """Why part of it may not be as it was at that line."""
+
+
+class Mark:
+    """A `Probe` that does nothing."""
+
+    returns = 0
+    ordered = False
+    is_programs = False
+
+    def __repr__(self) -> str:
+        """The user has not asked for it, and need not hear if it is left out."""
+        return ""
+
+    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+        return ()
+
+    def stage(
+        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
+    ) -> Sequence[Any]:
+        return ()
+
+    def without(self, positions: frozenset[int]) -> None:
+        """In the backward pass it would be out of its place."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KeepMark(Mark):
+    """Its arrays are the values of these slots."""
+
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LineMark(Mark):
+    """A line is about to run, or its function returns. The operations up to the next have `tag`
+    among their scopes, and so have those of their gradients."""
+
+    tag: str
+    frame: Frame
+    variables: Mapping[str, MarkedVariable]
+    is_first: bool
+    is_return: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GateMark(Mark):
+    """Its array says which lanes really run the operations that have `scope`."""
+
+    scope: str
+
+
+def invocation_of(tag: str) -> str:
+    """The same for the lines of one traced call of a function."""
+    return tag.partition(".")[0]
+
+
+def tags_of(site: Site) -> tuple[str, ...]:
+    """The line that each function on the stack was at, outermost first."""
+    latest = {invocation_of(tag): tag for tag in site.scopes if tag.startswith(LINE_SCOPE)}
+    return tuple(latest.values())
+
+
+def path_of(site: Site) -> frozenset[str]:
+    """The lines and calls that lead to an operation."""
+    return frozenset(scope for scope in site.scopes if scope.startswith((LINE_SCOPE, CALL_SCOPE)))
+
+
+def module_of(site: Site) -> str:
+    scopes = (scope for scope in reversed(site.scopes) if scope.startswith(MODULE_SCOPE))
+    return next(scopes, "").partition(": ")[2]

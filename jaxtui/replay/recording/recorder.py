@@ -1,0 +1,130 @@
+"""Replays a marked program for its recording, and holds it to what the compiled call really had."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxtui.base import progress
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.nodes import Address, Loop, Op, ProbeOp, Program
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.recording.drift import Computation, Drift
+from jaxtui.replay.recording.line_writer import LineWriter
+from jaxtui.replay.recording.locating import CompiledFacts
+from jaxtui.replay.recording.marks import LineMark
+from jaxtui.replay.recording.recording import Recording
+from jaxtui.replay.walker.cost import cost
+from jaxtui.replay.walker.forward import BodyRun, Observer, Value, Walker
+from jaxtui.replay.walker.loops import LoopRun
+
+LOOP_BUDGET = 20_000
+"""How many operations of a loop are recorded. The rest of its iterations run compiled."""
+_MIN_ITERATIONS = 4
+
+
+@dataclass(frozen=True)
+class Focus:
+    """What must be in the recording: a line in some iteration, or the address of a stop."""
+
+    tag: str = ""
+    iterations: tuple[int, ...] = ()
+    address: Address = ()
+    device: int = 0
+    facts: CompiledFacts = field(default_factory=CompiledFacts)
+
+
+def record(call: Replayable, focus: Focus, known: dict[int, Any] | None = None) -> Recording:
+    """`known` has the values of slots that are computed already. It is emptied on the way."""
+    # At a NaN the user is waiting for an answer, and has not asked to step.
+    budget, program = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET, call.program
+    progress.stage("recording its lines", min(cost(program), len(program.ops) + budget))
+    recorder = _Recorder(call, focus, known or {}, budget)
+    Walker(recorder).walk(program, call.arguments)
+    return Recording(recorder.writer.entries, recorder.writer.stops, recorder.drift.settle())
+
+
+class _Recorder(Observer):
+    """Its note on a value is the `Computation` that made it."""
+
+    def __init__(self, call: Replayable, focus: Focus, known: dict[int, Any], budget: int) -> None:
+        self._focus, self._known, self._budget, self.device = focus, known, budget, focus.device
+        self._stops = sorted(focus.facts.addresses.values())
+        self.drift = Drift(call.program)
+        place = focus.address or ((focus.tag, focus.iterations) if focus.tag else None)
+        self.writer = LineWriter(call.arguments, set(self._stops), place)
+        # A call whose results are gone has none.
+        outputs = zip(call.program.outputs, call.results, strict=False)
+        self._results = {slot: (x, call.output_name(i)) for i, (slot, x) in enumerate(outputs)}
+        self._begun_at: dict[Address, int] = {}
+
+    def enters(self, op: Op) -> bool:
+        return any(isinstance(inner, ProbeOp) for inner in op.inner_ops())
+
+    def steps_to_enter(self, loop: LoopRun, where: BodyRun) -> tuple[range, int]:
+        here = (*where.address, loop.op.position)
+        # A `while_loop` that has drifted may end before the last stop in it.
+        stops = (address[len(here)] for address in self._stops if address[: len(here)] == here)
+        least = max(stops, default=-1) + 1
+        length, budget = max(loop.length, least), self._budget // where.repeats
+        width = min(length, max(_MIN_ITERATIONS, budget // max(cost(loop.op.body), 1)))
+        start = max(min(self._step_in_focus(loop.op, where) - width // 2, length - width), 0)
+        return range(start, start + width), least
+
+    def known_results(self, op: Op, where: BodyRun) -> Sequence[Any] | None:
+        is_known = not where.address and all(slot in self._known for slot in op.outputs)
+        return [self._known.pop(slot) for slot in op.outputs] if is_known else None
+
+    def derive(self, sources: Sequence[Any]) -> Computation:
+        return self.drift.computed(sources)
+
+    def on_op(
+        self, op: Op, operands: Sequence[Value], results: Sequence[Value], where: BodyRun
+    ) -> None:
+        if isinstance(op, ProbeOp):
+            self.writer.on_probe(op, operands, where)
+
+    def on_value(self, program: Program, slot: int, value: Value, where: BodyRun) -> Value:
+        """Give a slot the value that the compiled call had, if that is known."""
+        real: Any = self._focus.facts.values.get(where.address, {}).get(slot)
+        name = "a value of a stop"
+        if not where.address:
+            real, name = self._results.get(slot, (real, name))
+        kind = program.types[slot]
+        if not arrays.is_array(real) or (real.shape, real.dtype) != (kind.shape, kind.dtype):
+            return value
+        if arrays.is_key(real) or arrays.why_unreadable(real):
+            return value
+        contents, machine = np.asarray(real), where.machine
+        is_same = self.drift.check(value.note, machine.local(value.array), contents, name)
+        self.corrections = self.drift.failures
+        return Value(value.array if is_same else machine.with_local(value.array, contents.copy()))
+
+    def on_steps_skipped(self, loop: LoopRun, steps: range, where: BodyRun) -> None:
+        self.writer.on_gap(loop.op, (*where.address, loop.op.position), steps)
+
+    def on_step_begun(self, where: BodyRun) -> None:
+        self._begun_at[where.address] = self.drift.count
+
+    def on_step_ended(
+        self, loop: LoopRun, walked: Sequence[Value], compiled: Sequence[Value], where: BodyRun
+    ) -> None:
+        if loop.op.has_lanes:  # The lanes that have finished keep their old values.
+            return
+        local, iteration = loop.machine.local, loop.op.iteration(where.address[-1])
+        name, since = f"a result of iteration {iteration}", self._begun_at[where.address]
+        for position, (ours, theirs) in enumerate(zip(walked, compiled, strict=True)):
+            if not arrays.is_key(theirs.array):
+                whole = local(theirs.array)
+                part = whole if position < len(loop.initial) else whole[iteration, ...]
+                self.drift.check(ours.note, local(ours.array), part, name, since)
+
+    def _step_in_focus(self, loop: Loop, where: BodyRun) -> int:
+        focus, here = self._focus, (*where.address, loop.position)
+        if focus.address[: len(here)] == here:
+            return focus.address[len(here)]
+        tags = (probe.tag for probe in loop.body.probes() if isinstance(probe, LineMark))
+        if focus.tag in tags and len(where.iterations) < len(focus.iterations):
+            return int(loop.iteration(focus.iterations[len(where.iterations)]))
+        return 0

@@ -1,0 +1,96 @@
+"""The lines of one call with their values, and the stop that each of them makes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from jaxtui.jax_internals.ir.nodes import Address
+from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.replay.recording.drift import Computation
+from jaxtui.replay.recording.marks import path_of, tags_of
+from jaxtui.replay.recording.snapshots import Lane, Snapshot
+from jaxtui.stops.stop import Device, Frame, Lanes, Moment, Stop, StopKind, Timeline
+from jaxtui.stops.summary import unravel
+
+
+@dataclass(frozen=True, eq=False)
+class RecordedLine:
+    """One run of one line, with the variables of each function that was open."""
+
+    moment: Moment
+    snapshots: tuple[Snapshot, ...]
+    """Outermost first."""
+    iterations: tuple[int, ...]
+    device: Device
+    module: str
+    is_backward: bool
+    notices: tuple[str, ...]
+    path: frozenset[str]
+    choice: Computation | None
+
+    def warning(self, drift: str) -> tuple[str, ...]:
+        """`drift` is how the replay has been seen to differ from the compiled call."""
+        names = [name for name, one in self.snapshots[-1].variables.items() if one.is_in_doubt]
+        if self.choice and self.choice.is_in_doubt:
+            doubt = "The call may not have taken this branch"
+        elif names:
+            doubt = f"May be wrong here: {', '.join(names[:6])}{', …' * bool(names[6:])}"
+        elif any(one.is_in_doubt for s in self.snapshots for one in s.variables.values()):
+            doubt = "The callers' variables that may be wrong are marked"
+        else:
+            return ()
+        return (f"The replay has drifted by more than rounding: {drift}. {doubt}.",)
+
+    def stop(self, base: Stop, drift: str) -> Stop:
+        """`base` has the frames outside the call, and what all its stops say."""
+
+        sizes = self.moment.batch
+
+        def frames_in(lane: int | None) -> Iterator[Frame]:
+            view = Lane(sizes, None if lane is None else unravel(lane, sizes))
+            yield from (snapshot.frame(view) for snapshot in reversed(self.snapshots))
+            yield from base.frames
+
+        lanes = self.moment.lanes or tuple(range(math.prod(sizes)))
+        return replace(
+            base,
+            frames=tuple(frames_in(lanes[0])),
+            top=0,
+            lanes=Lanes(sizes, lanes, lanes[0], frames_in) if sizes else None,
+            kind=StopKind.STEP,
+            reason="return" if self.moment.is_return else "",
+            culprit=next(iter(self.moment.changed[::-1]), None),
+            iterations=self.iterations,
+            device=self.device if self.device.label else base.device,
+            context=(*base.context, *filter(None, [self.module])),
+            backward=self.is_backward,
+            notices=(*base.notices, *self.notices, *self.warning(drift)),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """What `record` returns. It makes the `Timeline` for a stop in it."""
+
+    entries: Sequence[RecordedLine]
+    stops: Mapping[Address, tuple[int, bool]]
+    """The position of each stop that the replay came to, and whether its line is recorded."""
+    drift: str
+
+    def timeline(self, base: Stop, position: int, stops_at: Sequence[int] = ()) -> Timeline:
+        entries, moments = self.entries, [entry.moment for entry in self.entries]
+        for marked in stops_at:
+            moments[marked] = replace(moments[marked], is_breakpoint=True)
+        troubled = (at for at, moment in enumerate(moments) if moment.troubled)
+        first = next(troubled, None)
+        return Timeline(moments, position, lambda at: entries[at].stop(base, self.drift), first)
+
+    def position_of(self, site: Site, iterations: tuple[int, ...]) -> int | None:
+        """Find the run of a line to which an operation belongs, forwards or backwards."""
+        tag, path = tags_of(site)[-1], path_of(site)
+        for position, entry in enumerate(self.entries):
+            # What is the same in each iteration may be computed once, before the loop.
+            is_in_step = entry.iterations[: len(iterations)] == iterations
+            if entry.snapshots[-1].line.tag == tag and entry.path <= path and is_in_step:
+                return position
+        return None

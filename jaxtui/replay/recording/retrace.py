@@ -1,0 +1,38 @@
+"""Traces a call again with marks, and makes sure that it is still the same computation."""
+
+from jaxtui.base import progress
+from jaxtui.base.text import error_line
+from jaxtui.jax_internals.hooks.launch import Launch
+from jaxtui.jax_internals.hooks.second_trace import trace_again
+from jaxtui.jax_internals.ir.nodes import Program, Unreplayable
+from jaxtui.replay.recording.marking import marking
+from jaxtui.replay.recording.marks import LineMark
+from jaxtui.replay.recording.sameness import is_same_computation
+from jaxtui.replay.recording.unnoticed import unnoticed
+
+_CHANGED = (
+    "the function now traces to another computation; it may read a global that has changed, or"
+    " draw from Python's or NumPy's random numbers"
+)
+
+
+def marked_program(
+    launch: Launch, original: Program, library_at: tuple[str, int] | None = None
+) -> Program:
+    """Call this while the launch is on the stack. It may raise Unreplayable."""
+    progress.stage("tracing it again")
+    try:
+        with unnoticed(), marking(library_at=library_at) as faults:
+            again = trace_again(launch)
+    except Unreplayable:
+        raise
+    except Exception as error:
+        raise Unreplayable(f"tracing it again raised {error_line(error)}") from error
+    if faults:
+        raise faults[0]
+    program = again.program()
+    if not is_same_computation(original, program):
+        raise Unreplayable(_CHANGED)
+    if not any(isinstance(probe, LineMark) for probe in program.probes()):
+        raise Unreplayable("it is all library code, or its library keeps traces of its own")
+    return program

@@ -1,0 +1,34 @@
+"""Which values can be NaN, and where an array is."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.summary import Index, unravel
+
+
+def is_float(value: Any) -> bool:
+    return hasattr(value, "dtype") and _is_inexact(value.dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jax.numpy.issubdtype(dtype, np.inexact))
+
+
+def first_bad(array: Array, infs_too: bool = True) -> Index | None:
+    """The first NaN, or else the first inf."""
+    if not is_float(array) or not array.size:
+        return None
+    for test in (np.isnan, np.isinf) if infs_too else (np.isnan,):
+        if (found := test(array).ravel())[position := int(found.argmax())]:
+            return unravel(position, array.shape)
+    return None
+
+
+def as_array(value: Any) -> Any:
+    """A Python float counts as an array, since `float(loss)` is a common output."""
+    return np.float32(value) if type(value) is float else value

@@ -1,0 +1,70 @@
+"""Gets to any step of a loop. The steps before it run compiled, to round as the program's did."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtui.jax_internals.ir.nodes import Loop
+from jaxtui.replay.walker import staged_loops
+from jaxtui.replay.walker.machines import Machine
+from jaxtui.replay.walker.staged_loops import is_bad
+from jaxtui.stops.summary import Index
+
+
+class LoopRun:
+    """One run of a `scan` or a `while_loop`. It keeps one carry at a time, however long it is."""
+
+    def __init__(self, op: Loop, values: Sequence[Any], machine: Machine) -> None:
+        self.op, self.machine = op, machine
+        self._values = list(values)
+        self.tested, self.constants, self.initial, self.xs = op.split(values)
+
+    @functools.cached_property
+    def length(self) -> int:
+        if self.op.length is not None:
+            return self.op.length
+        (count,) = self.machine.compile_once(staged_loops.counted, self.op)(*self._values)
+        return int(self.machine.local(count))
+
+    def counted(self, step: int) -> tuple[int, ...]:
+        """What a step adds to a stop's iterations. A loop inside JAX's own functions adds none."""
+        return () if self.op.site.builtins else (self.op.iteration(step),)
+
+    def inputs(self, step: int, carry: Sequence[Any]) -> list[Any]:
+        sliced = self.machine.compile_once(staged_loops.sliced, self.op)
+        x = sliced(self._number(step), *self.xs) if self.xs else ()
+        return [*self.constants, *carry, *x]
+
+    def carry_before(self, step: int, start: int = 0, carry: Sequence[Any] = ()) -> Sequence[Any]:
+        """`carry` is that before `start`, if that is not the first step."""
+        return self._run(start, step, carry or self.initial, 0, False)[0]
+
+    def first_of_streak(self, end: int, leaf: int, index: Index | None, is_nan: bool) -> int:
+        """The step since which a carry's element has been NaN, or inf, until just before `end`.
+
+        It is -1 if the element came in like that. With no index, any element counts.
+        """
+        shape = self.machine.local(self.initial[leaf]).shape
+        flat = -1 if index is None else int(np.ravel_multi_index(index, shape)) if shape else 0
+        found = self._run(0, end, self.initial, flat, is_nan)[1]
+        last_good = -1 if found is None else int(self.machine.local(found)[leaf])
+        was_bad = is_bad(self.machine.local(self.initial[leaf]), flat, is_nan)
+        return -1 if last_good < 0 and was_bad else last_good + 1
+
+    def with_carry(self, carry: Sequence[Any]) -> list[Any]:
+        return [*self.tested, *self.constants, *carry, *self.xs]
+
+    def _run(
+        self, start: int, end: int, carry: Sequence[Any], flat: int, is_nan: bool
+    ) -> tuple[Sequence[Any], Any]:
+        if start >= end or not carry:
+            return carry, None
+        numbers = map(self._number, (start, end, flat, is_nan))
+        advanced = self.machine.compile_once(staged_loops.advanced, self.op)
+        *carry, last_good = advanced(*numbers, *self.with_carry(carry))
+        return carry, last_good
+
+    def _number(self, number: int) -> Any:
+        return self.machine.spread(np.int32(number))

@@ -1,0 +1,109 @@
+"""Does the simplest operations on small arrays in NumPy: XLA takes 20 to 70 ms to compile each.
+
+IEEE 754 fixes their results, but for the order of a sum and for subnormal numbers, which XLA may
+flush to zero. An operation that meets one of those is left to XLA.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import jax
+import numpy as np
+
+from jaxtui.jax_internals.ir.nodes import Op
+from jaxtui.stops.arrays import Array
+
+_KEEP_BITS = ("broadcast_in_dim", "reshape", "select_n", "squeeze", "transpose")
+_MAX_SIZE = 1 << 18
+_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "uint32", "bool")))
+_MANTISSA_BITS = {4: 23, 8: 52}
+_UFUNCS: dict[str, Any] = {
+    "add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide,
+    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "square": np.square, "max": np.maximum,
+    "min": np.minimum, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
+    "gt": np.greater, "ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or,
+    "not": np.invert, "is_finite": np.isfinite,
+}  # fmt: skip
+_without_subnormals: WeakValueDictionary[int, Array] = WeakValueDictionary()
+"""Results that were looked through, by identity. Most operands are such results."""
+
+
+def _broadcast(x: Array, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    lengths = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    return np.broadcast_to(x.reshape([lengths.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _convert(x: Array, new_dtype: Any, **_: Any) -> Any:
+    return x.astype(new_dtype) if new_dtype.kind == "f" or x.dtype.kind != "f" else None
+
+
+def _dot(left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Any:
+    # Some BLAS libraries pass over a product with zero, and so over 0 * inf and 0 * NaN.
+    if left.dtype.kind != "f" or np.isinf(left).any() or np.isinf(right).any():
+        return None
+    matrices, free_shapes = [], []
+    for x, summed, batch in zip((left, right), *dimension_numbers, strict=True):
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        shapes = [[x.shape[axis] for axis in axes] for axes in (batch, free, summed)]
+        matrices.append(x.transpose(*batch, *free, *summed).reshape(list(map(math.prod, shapes))))
+        free_shapes += shapes[1]
+    product = matrices[0] @ matrices[1].swapaxes(1, 2)
+    rows, columns = (np.isnan(matrix).any(axis=2) for matrix in matrices)
+    product[rows] = product.swapaxes(1, 2)[columns] = np.nan
+    return product.reshape(shapes[0] + free_shapes)
+
+
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "convert_element_type": _convert,
+    "dot_general": _dot,
+    "integer_pow": lambda x, y: {1: x, 2: x * x}.get(y),
+    "reduce_max": lambda x, axes, **_: x.max(tuple(axes)),
+    "reduce_sum": lambda x, axes, **_: x.sum(tuple(axes), x.dtype),
+    "reshape": lambda x, new_sizes, dimensions, **_: None if dimensions else x.reshape(new_sizes),
+    "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
+    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+}
+
+
+def shortcut(op: Op, values: Sequence[Any]) -> Array | None:
+    if op.name not in _UFUNCS and op.name not in _OTHERS:
+        return None
+    kind = op.equation.outvars[0].aval
+    if not all(map(_is_simple, (*values, kind))) or not kind.sharding.mesh.empty:
+        return None
+    if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in values):
+        return None
+    operands = [np.asarray(value) for value in values]
+    with np.errstate(all="ignore"):
+        is_ufunc = op.name in _UFUNCS
+        result = (
+            _UFUNCS[op.name](*operands) if is_ufunc else _OTHERS[op.name](*operands, **op.params)
+        )
+    if result is None or (result.dtype, result.shape) != (kind.dtype, kind.shape):
+        return None
+    array: Array = np.asarray(result, order="C")
+    unknown = [x for x in operands if _without_subnormals.get(id(x)) is not x]
+    if op.name not in _KEEP_BITS and any(map(_has_subnormals, (*unknown, array))):
+        return None
+    # A result may be its operand, and the program may change an array of its own.
+    is_new = not any(array is operand for operand in unknown)
+    if is_new and not (op.name in _KEEP_BITS and unknown):
+        _without_subnormals[id(array)] = array
+    return array
+
+
+def _is_simple(array: Any) -> bool:
+    return array.dtype in _DTYPES and 0 < array.size <= _MAX_SIZE
+
+
+def _has_subnormals(array: Array) -> bool:
+    if array.dtype.kind != "f":
+        return False
+    # Shifting drops the sign, and subtracting turns zero into the greatest number.
+    bits = np.atleast_1d(array).view(f"u{array.itemsize}") << 1
+    bits -= 1
+    return bool(bits.min() < (2 << _MANTISSA_BITS[array.itemsize]) - 1)

@@ -1,0 +1,116 @@
+"""Traces a program for JAX again, for the parts of a replay that run compiled."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.jax_internals.ir.nodes import Loop, Op, ProbeOp, Program, Scan, ShardMap, While
+from jaxtui.replay.walker.machines import shard_like
+from jaxtui.replay.walker.stand_ins import is_breakpoint, send
+
+Apply = Callable[[Op, Sequence[Any]], Sequence[Any]]
+
+
+def interpret(
+    program: Program,
+    arguments: Sequence[Any],
+    apply: Apply,
+    spread: Callable[[Any], Any] = lambda constant: constant,
+) -> list[Any]:
+    """Each value is let go after its last use."""
+    values = {slot: spread(constant) for slot, constant in program.constants.items()}
+    values.update(zip(program.inputs, arguments, strict=True))
+    last_uses = program.last_uses
+    for position, op in enumerate(program.ops):
+        values.update(zip(op.outputs, apply(op, [values[s] for s in op.inputs]), strict=True))
+        for slot in (*op.inputs, *op.outputs):
+            if last_uses.get(slot, position) == position:
+                values.pop(slot, None)
+    return [values[slot] for slot in program.outputs]
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way to the body that is being traced, for whoever needs to know where a breakpoint is."""
+
+    on_breakpoint: Callable[[Op, Sequence[Any], "Route"], None]
+    address: tuple[Any, ...] = ()
+    """An `Address` whose steps are traced."""
+    loops: tuple[tuple[int, Sequence[Any]], ...] = ()
+    """For each loop around it, the length of its address, and its operands."""
+
+    def into(self, op: Op, which: Any, operands: Sequence[Any] = ()) -> "Route":
+        loop = [(len(self.address) + 1, operands)] if operands else []
+        return Route(self.on_breakpoint, (*self.address, op.position, which), (*self.loops, *loop))
+
+
+def stage(op: Op, values: Sequence[Any], route: Route | None = None) -> Sequence[Any]:
+    """Trace one operation. Control flow is built anew, from bodies that have no side effects."""
+    if is_breakpoint(op):
+        if route:
+            route.on_breakpoint(op, values, route)
+        else:
+            send(values[0], values[1:], lambda *arrays: None)
+    if isinstance(op, ProbeOp):
+        return ()
+    if not op.bodies:
+        return op.bind(values)
+    if not any(map(is_breakpoint, op.inner_ops())):
+        route = None
+    if isinstance(op, Loop):
+        return _stage_loop(op, values, route)
+    bodies = [
+        functools.partial(stage_program, body, route=route and route.into(op, which))
+        for which, body in enumerate(op.bodies)
+    ]
+    if isinstance(op, ShardMap):
+        return shard_like(op, bodies[0], op.in_specs, op.out_specs)(*values)
+    return list(jax.lax.switch(values[0], bodies, *values[1:]))
+
+
+def _stage_loop(op: Loop, values: Sequence[Any], route: Route | None) -> list[Any]:
+    tested, constants, carry, xs = op.split(values)
+
+    def step(state: tuple[Any, list[Any]], x: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
+        count, carry = state
+        inside = route and route.into(op, count, values)
+        if isinstance(op, While):
+            return (count + 1, while_step(op, tested, constants, carry, inside)), []
+        results = stage_program(op.body, *constants, *carry, *x, route=inside)
+        return (count + 1, results[: len(carry)]), results[len(carry) :]
+
+    if isinstance(op, While):
+        _, carry = jax.lax.while_loop(
+            # Under vmap each lane has a predicate, and the body keeps the finished ones.
+            lambda state: stage_program(op.test, *tested, *state[1])[0].any(),
+            lambda state: step(state)[0],
+            (np.int32(0), carry),
+        )
+        return carry
+    assert isinstance(op, Scan)
+    (_, carry), ys = jax.lax.scan(
+        step, (np.int32(0), carry), xs, op.length, op.is_reversed, op.unroll
+    )
+    return [*carry, *ys]
+
+
+def stage_program(program: Program, *arguments: Any, route: Route | None = None) -> list[Any]:
+    return interpret(program, arguments, functools.partial(stage, route=route))
+
+
+def while_step(
+    op: While, tested: list[Any], constants: list[Any], carry: list[Any], route: Route | None = None
+) -> list[Any]:
+    """One iteration, in which the lanes that have finished keep their values."""
+    results = stage_program(op.body, *constants, *carry, route=route)
+    if not op.has_lanes:
+        return results
+    (goes_on,) = stage_program(op.test, *tested, *carry)
+    return [
+        jax.numpy.where(goes_on.reshape(goes_on.shape + (1,) * (new.ndim - goes_on.ndim)), new, old)
+        for new, old in zip(results, carry, strict=True)
+    ]

@@ -1,0 +1,58 @@
+"""Gives the functions that exist already the code that has hooks, and no other change."""
+
+import gc
+import sys
+from types import CodeType, FunctionType
+
+from jaxtui.base.objects import own_attributes
+from jaxtui.stops.source import nested_code
+
+_without_hooks: dict[int, tuple[CodeType, CodeType]] = {}
+"""For each piece of code with hooks, by its id: itself, and the same as Python compiles it."""
+
+
+def remember(hooked: CodeType, plain: CodeType) -> list[tuple[CodeType, CodeType]]:
+    """Pair the functions of a file's two compilations, and return the pairs that differ."""
+    twins = {_key(code): code for code in nested_code(plain)}
+    named = (code for code in nested_code(hooked) if not code.co_name.startswith("<"))
+    pairs = [(code, twins[_key(code)]) for code in named if code != twins[_key(code)]]
+    _without_hooks.update((id(pair[0]), pair) for pair in pairs)
+    return pairs
+
+
+def put_in(hooked: CodeType, plain: CodeType, lineno: int) -> bool:
+    """False if the function at this line is another in the file than it is in the program.
+
+    The file may have been edited since it was loaded, and its new code must not slip in.
+    """
+    twins = {_key(new): (new, old) for new, old in remember(hooked, plain)}
+    as_in_file = {_key(code): code for code in nested_code(plain)}
+    has_line = is_edited = False
+    for function in gc.get_objects():
+        if type(function) is not FunctionType or function.__code__.co_filename != plain.co_filename:
+            continue
+        running = function.__code__
+        running = _without_hooks.get(id(running), (None, running))[1]
+        if running.co_name.startswith("<"):
+            continue
+        if running != as_in_file.get(_key(running)):
+            is_edited = True
+        elif _key(running) in twins:
+            function.__code__ = twins[_key(running)][0]
+            has_line |= _has_line(running, lineno)
+    return has_line or not is_edited
+
+
+def loaded_files() -> list[tuple[str, str]]:
+    """Each with the name of its module."""
+    modules = ((own_attributes(module), name) for name, module in list(sys.modules.items()))
+    files = {str(names.get("__file__")): name for names, name in modules}
+    return [(filename, name) for filename, name in files.items() if filename.endswith(".py")]
+
+
+def _has_line(code: CodeType, lineno: int) -> bool:
+    return any(at == lineno for inner in nested_code(code) for *_, at in inner.co_lines())
+
+
+def _key(code: CodeType) -> object:
+    return code.co_qualname, code.co_firstlineno

@@ -1,0 +1,174 @@
+"""Puts the hooks of `-b` and `b` into the program's files, and answers when one is reached."""
+
+import ast
+import atexit
+import builtins
+import functools
+import linecache
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from jaxtui.base.log import warn_once
+from jaxtui.base.one_thread import warnings_ignored
+from jaxtui.base.per_thread import PerThread
+from jaxtui.engine.breakpoint_spec import BreakpointSpec
+from jaxtui.engine.breakpoints import BREAKPOINTS
+from jaxtui.jax_internals.needs import Part, problem_with
+from jaxtui.session.break_in import BreakIn
+from jaxtui.session.planting import loaded
+from jaxtui.session.planting.exports import when_exported
+from jaxtui.session.planting.rewrite import HOOK, HookPlace, rewrite
+from jaxtui.stops.source import nested_code
+
+_EDITED = (
+    "The code that runs is not what {} holds now: the file was edited after it was loaded, or an"
+    " import hook has rewritten it. Undo the edit, or start the program again."
+)
+_SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
+
+
+_is_busy = PerThread(False)
+
+
+def add(break_in: BreakIn, spec: BreakpointSpec) -> None:
+    """Put this breakpoint into each file that is loaded from now on. Raise if it cannot be."""
+    if spec.file and os.path.isabs(spec.file):
+        try:
+            tree = ast.parse("".join(linecache.getlines(spec.file)))
+        except SyntaxError:
+            return  # Running the file reports that.
+        if not rewrite(tree, "", [spec]):
+            what = f"no code on line {spec.lineno}" if spec.lineno else f"no {spec.function}"
+            raise ValueError(f"`{spec.text}` names no code: {spec.file} has {what}.")
+    setattr(builtins, HOOK, functools.partial(_reach, break_in))
+    _start()
+    BREAKPOINTS.specs.append(spec)
+    if spec.function and not spec.file:
+        when_exported(spec.function, functools.partial(_follow_export, spec))
+
+
+def add_while_running(break_in: BreakIn, spec: BreakpointSpec) -> None:
+    """The same, and also into the functions that exist already."""
+    if problem := problem_with(Part.PROBES):
+        raise ValueError(problem)
+    before = {point: point.spec.condition for point in BREAKPOINTS if point.spec}
+    add(break_in, spec)
+    files = [file for file in loaded.loaded_files() if spec.may_be_in(*file)]
+    edited = [name for name, module in files if _recompile(name, module, spec) is None]
+    planted = [point for point in BREAKPOINTS if point.spec is spec]
+    if edited and not planted:
+        BREAKPOINTS.specs.remove(spec)
+        raise ValueError(_EDITED.format(os.path.basename(edited[0])))
+    if any((point, spec.condition) not in before.items() for point in planted):
+        from jaxtui.jax_internals.cache_keys import retrace_from_now_on
+
+        retrace_from_now_on()
+
+
+def _follow_export(spec: BreakpointSpec, function: FunctionType) -> None:
+    """`jax.nn.logsumexp` is defined in `jax._src.ops.special`, which its name does not tell."""
+    code, module = function.__code__, function.__globals__.get("__name__", "")
+    if not spec.found_in and os.path.isfile(code.co_filename):
+        spec.defined_as = module, code.co_qualname
+        _recompile(code.co_filename, module, spec)
+
+
+def compile_file(source: str | bytes, filename: str, module: str) -> tuple[CodeType, bool]:
+    """The code of a file that is about to be run, and whether it has any hook."""
+    code, placed = _with_hooks(source, filename, module)
+    if placed:
+        with warnings_ignored():
+            loaded.remember(code, compile(source, filename, "exec", dont_inherit=True))
+    for spec, place in placed:
+        BREAKPOINTS.plant(filename, *place, spec)
+    return code, bool(placed)
+
+
+def _with_hooks(
+    source: str | bytes, filename: str, module: str
+) -> tuple[CodeType, list[tuple[BreakpointSpec, HookPlace]]]:
+    tree = ast.parse(source, filename)
+    placed = rewrite(
+        tree, module, [spec for spec in BREAKPOINTS.specs if spec.may_be_in(filename, module)]
+    )
+    return compile(tree, filename, "exec", dont_inherit=True), placed
+
+
+def _recompile(filename: str, module: str, spec: BreakpointSpec) -> list[HookPlace] | None:
+    """The spec's places in a file that is loaded. None if the file has changed there."""
+    if spec.function:
+        with open(filename, "rb") as file:
+            if f"def {spec.def_name}".encode() not in file.read():
+                return []
+    source = "".join(linecache.getlines(filename))
+    try:
+        with warnings_ignored():
+            hooked, placed = _with_hooks(source, filename, module)
+            plain = compile(source, filename, "exec", dont_inherit=True)
+    except SyntaxError:
+        return None
+    places = [place for one, place in placed if one is spec]
+    live = [place for place in places if loaded.put_in(hooked, plain, place.lineno)]
+    for place in live:
+        BREAKPOINTS.plant(filename, *place, spec)
+    return live if live or not places else None
+
+
+def is_planted_in(frame: FrameType) -> bool:
+    """Whether a hook has just run for the line that this frame is at."""
+    code = frame.f_code
+    return HOOK in code.co_consts and bool(
+        BREAKPOINTS.planted_at(code.co_filename, frame.f_lineno, False)
+    )
+
+
+def _reach(break_in: BreakIn, lineno: int, is_return: bool, *returned: Any) -> Any:
+    frame = sys._getframe(1)
+    point = BREAKPOINTS.planted_at(frame.f_code.co_filename, lineno, is_return)
+    # The breakpoint may be in a function that making a stop calls, or that importing JAX does.
+    if point and point.spec and not (_is_busy.value or _is_importing_jax()):
+        point.spec.was_reached.set()
+        shown = {"__return__": returned[0]} if returned else None
+        with _is_busy.set_to(True):
+            break_in(frame, point.spec.trigger_at(lineno, is_return), shown)
+    return returned[0] if returned else None
+
+
+def _is_importing_jax() -> bool:
+    return bool(getattr(getattr(sys.modules.get("jax"), "__spec__", None), "_initializing", False))
+
+
+@functools.cache
+def _start() -> None:
+    load = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+        code = load(self, fullname)
+        wanted = [spec for spec in BREAKPOINTS.specs if spec.may_be_in(self.path, fullname)]
+        if code is None or not wanted:
+            return code
+        defined = {inner.co_name for inner in nested_code(code)}
+        if not any(spec.lineno or spec.def_name in defined for spec in wanted):
+            return code
+        # Compiled here and not by the loader, which would save our hooks in the .pyc file.
+        with warnings_ignored():
+            rewritten, has_hooks = compile_file(self.get_data(self.path), self.path, fullname)
+        return rewritten if has_hooks else code
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+    atexit.register(_report_unused, os.getpid())
+
+
+def _report_unused(process: int) -> None:
+    in_force = [point.spec for point in BREAKPOINTS]
+    for spec in BREAKPOINTS.specs if os.getpid() == process else ():
+        if not spec.was_found:
+            warn_once(f"the breakpoint `{spec.text}` names no code that the program loaded.")
+        elif spec in in_force and not spec.was_reached:
+            # A process that is not forked loads the program anew, with no hooks.
+            is_spawning = any(name in sys.modules for name in _SPAWNERS)
+            where = " in this process; a spawned worker has no breakpoints" * is_spawning
+            warn_once(f"the breakpoint `{spec.text}` was never reached{where}.")

@@ -1,0 +1,200 @@
+"""One debugging session per process: it queues the hits and shows each stop in a front end."""
+
+import atexit
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.per_thread import PerThread
+from jaxtui.base.threads import is_helper, on_main_thread
+from jaxtui.engine.breakpoints import BREAKPOINTS
+from jaxtui.engine.debugger import Debugger
+from jaxtui.engine.errors import CommandError
+from jaxtui.engine.judging import consider
+from jaxtui.engine.memory.memory import Memory
+from jaxtui.engine.resume import Quit, Resume, Step
+from jaxtui.frontends.front_end import FrontEnd
+from jaxtui.jax_internals import signals
+from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.muting import muting
+from jaxtui.jax_internals.processes import this_process
+from jaxtui.jax_internals.shutdown import wait_for_callbacks
+from jaxtui.session.choosing import FrontEndChooser
+from jaxtui.session.hit import CodeState, Hit
+from jaxtui.session.planting import planter
+from jaxtui.session.quitting import Ending, exit_now
+from jaxtui.session.stepper import Stepper
+from jaxtui.session.unwinding import raise_from_stop
+from jaxtui.stops.stop import Stop
+
+
+class _ExitAsJdb(BaseException):
+    """jdb raises a plain SystemExit at `q`, which the program may catch, and stop again."""
+
+
+class Departure(NamedTuple):
+    """How a stop was left, and from where: the user may have moved in its recording."""
+
+    resume: Resume
+    stop: Stop
+
+
+class Session:
+    """Takes the hits of all threads, one at a time, and has those that are stops shown."""
+
+    def __init__(self, front_end: FrontEnd | None = None, keeps: bool = True) -> None:
+        """With no `front_end`, one is chosen at each stop. It `keeps` earlier stops, or not."""
+        self._front_end, self._keeps = front_end, keeps
+        self._chooser = FrontEndChooser()
+        self.memory = Memory(BREAKPOINTS)
+        self._shown = 0
+        self._stepper = Stepper(lambda: (current_session(), self._shown))
+        self._hints_given: set[str] = set()
+        self._turn = threading.Lock()
+        self._quitting: Ending | None = None
+
+    @property
+    def is_off(self) -> bool:
+        return BREAKPOINTS.detached or (not self._front_end and self._chooser.mode() == "off")
+
+    def handle(self, hit: Hit) -> Departure | None:
+        """None if it was no stop."""
+        if signals.is_leaving(hit.origin.caller) or _ignores.value:
+            return None
+        try:
+            return self._take_turn(hit)
+        except signals.Interrupted as interruption:
+            self._chooser.close()
+            error = interruption.__cause__ or interruption
+        except _ExitAsJdb:
+            error = SystemExit(0)
+        raise_from_stop(hit.origin, error)
+        return None
+
+    def _take_turn(self, hit: Hit) -> Departure | None:
+        departure = None
+        with self._turn:
+            if self._quitting and self._quitting.is_over:  # It ended only a notebook's cell.
+                self._quitting = None
+            if not (self._quitting or BREAKPOINTS.detached or self._stepper.holds_back(hit)):
+                with faults_reported("stop here"):
+                    if debugger := self._debugger_if_due(hit):
+                        departure = Departure(self._visit(debugger, hit), debugger.live)
+                if departure and departure.resume == Quit() and hit.state is not CodeState.UNCAUGHT:
+                    as_jdb = bool(hit.trigger.jdb_keywords)
+                    if as_jdb and on_main_thread() and hit.origin.caller:
+                        raise _ExitAsJdb
+                    self._quitting = self._chooser.quit(hit.origin, as_jdb)
+            quitting = self._quitting
+        if quitting:
+            quitting.leave(hit.origin)
+        return departure
+
+    def exit_despite_stop(self, error: BaseException) -> None:
+        """A signal's handler ends the program, which would wait for a stop on another thread."""
+        shown = self._shown
+
+        def at_exit() -> None:
+            if self._turn.locked() and self._shown == shown and not self._quitting:
+                atexit.unregister(at_exit)
+                atexit.unregister(_close)
+                exit_now(status if isinstance(status, int) else 1, runs_exit_handlers=True)
+
+        if isinstance(error, SystemExit) and self._turn.locked():
+            status = error.code or 0
+            atexit.register(at_exit)
+
+    def close(self) -> None:
+        """At exit. Computations that the main thread ran ahead of may still stop."""
+        try:
+            if not self._quitting:
+                with suppress(KeyboardInterrupt):
+                    wait_for_callbacks()
+        finally:
+            self._chooser.close()
+
+    def _debugger_if_due(self, hit: Hit) -> Debugger | None:
+        point = BREAKPOINTS.at(hit.filename, hit.lineno, hit.trigger)
+        stop = consider(point, hit.capture)
+        if stop is None:
+            return None
+        if hit.trigger.kind == "step":
+            stop = self.memory.in_chosen_lane(stop)
+        hints = [hint for hint in stop.hints if hint not in self._hints_given]
+        self._hints_given.update(hints)
+        stop = replace(
+            stop,
+            notices=(*stop.notices, *hints),
+            curves=self.memory.watches.curves(),
+            layers=self.memory.layers.snapshot(hit.launch),
+            process=this_process().index,
+        )
+        plant = hit.break_in and functools.partial(planter.add_while_running, hit.break_in)
+        return Debugger(stop, point, self.memory, self._stepper.options(hit), plant)
+
+    def _visit(self, debugger: Debugger, hit: Hit) -> Resume:
+        stop = debugger.stop
+        self._shown += 1
+        resume: Resume | None = None
+        with suppress(CommandError):  # There is no line before the first.
+            resume = hit.first_step and debugger.step(hit.first_step)
+        if resume is None:
+            with signals.relayed(is_stop=True):
+                resume = (self._front_end or self._chooser.show)(debugger)
+        if isinstance(resume, Step):
+            self._stepper.advance(hit, resume)
+        if resume != Quit() and self._keeps and debugger.was_seen:
+            with faults_reported("keep this stop for later"):
+                self.memory.past.keep(stop)
+        return resume
+
+
+_ignores = PerThread(False)
+_sessions = [Session()]
+
+
+def current_session() -> Session:
+    return _sessions[-1]
+
+
+def is_ignored() -> bool:
+    """Whether this thread's breakpoints do nothing: all are off, or it is the debugger's own."""
+    return is_helper() or _ignores.value or current_session().is_off
+
+
+@contextmanager
+def breakpoints_ignored() -> Iterator[None]:
+    """What this thread calls in the block has no stops and no watches. Other threads' have."""
+    with _ignores.set_to(True), traced_apart("no probes"), muting():
+        yield
+
+
+@contextmanager
+def session_replaced(session: Session) -> Iterator[None]:
+    """In the block, hits go to this session, and are counted from 1."""
+    _sessions.append(session)
+    try:
+        with BREAKPOINTS.counted_apart():
+            yield
+    finally:
+        _sessions.remove(session)
+
+
+def _start_afresh() -> None:
+    """A forked child has neither the app nor the thread that may hold the lock."""
+    BREAKPOINTS.start_afresh()
+    _sessions[0] = Session()
+
+
+def _close() -> None:
+    _sessions[0].close()
+
+
+atexit.register(_close)
+signals.on_raise.append(lambda error: current_session().exit_despite_stop(error))
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,58 @@
+"""Acts on the `Step` that a front end has returned."""
+
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from jaxtui.base.threads import main_frame
+from jaxtui.engine.resume import Step, StepOptions
+from jaxtui.jax_internals.stack.callback import is_compiled_ahead
+from jaxtui.session.hit import CodeState, Hit
+from jaxtui.session.line_tracer import trace_lines
+
+is_offered = threading.Event()
+"""Set once `--step` is on."""
+
+
+class Stepper:
+    """Knows, for each state that code can be in, which steps it can make and how they are made."""
+
+    def __init__(self, latest_stop: Callable[[], object]) -> None:
+        """A step is called off if `latest_stop()` changes: a stop on the way takes its place."""
+        self._latest_stop = latest_stop
+
+    def options(self, hit: Hit) -> StepOptions:
+        if hit.firing or hit.state is CodeState.REPLAYABLE:
+            return StepOptions(records=True)
+        if hit.state is CodeState.COMPILED:
+            return StepOptions(_why_not_compiled(hit.caller))
+        if hit.state in (CodeState.RAISED, CodeState.UNCAUGHT):
+            return StepOptions("This code has raised, and cannot go on.")
+        return StepOptions(is_live=hit.state is CodeState.LIVE)
+
+    def holds_back(self, hit: Hit) -> bool:
+        """Whether the hit must wait, because a step has been asked for earlier in its call."""
+        return hit.firing is not None and hit.firing.call.holds_back(hit.firing, hit)
+
+    def advance(self, hit: Hit, step: Step) -> None:
+        if hit.firing:  # A replay makes it, once the call has returned.
+            hit.firing.call.request = hit.firing, step
+        elif hit.break_in and not step.records_again:
+            if (
+                hit.state is not CodeState.LIVE
+            ):  # It leaves a recording, for the caller's next line.
+                step = Step("step" if step.kind == "step" else "next")
+            now = self._latest_stop()
+            trace_lines(step, hit.break_in, lambda: self._latest_stop() == now)
+
+
+def _why_not_compiled(caller: FrameType | None) -> str:
+    if is_compiled_ahead(caller or main_frame()):
+        how = "" if is_offered.is_set() else ", under `jaxtui run --step`"
+        return (
+            "A function from `lower(...).compile()` cannot be replayed. Call the jitted function"
+            f" itself{how}."
+        )
+    if is_offered.is_set():
+        return "This call was launched in a way that cannot be replayed."
+    return "This is compiled code. `jaxtui run --step` can step through it."

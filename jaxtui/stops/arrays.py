@@ -1,0 +1,120 @@
+"""The forms that an array takes in a stop."""
+
+import itertools
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxtui.stops.summary import Index, Summary
+
+Array = NDArray[Any]
+DAMAGED = "damaged in the dump: it fails its checksum"
+
+
+class HostCopy(np.ndarray[Any, Any]):
+    """A NumPy array that was a JAX array in the program, and is one again at the prompt."""
+
+    weak_type = False
+    sharded_as = ""
+    is_gradient = False
+    lane_axes: tuple[bool, ...] = ()
+    """In the view of all lanes: which of the `vmap`s' axes it has, in front of its own."""
+
+    @staticmethod
+    def of(
+        array: Array,
+        weak_type: bool,
+        sharded_as: str,
+        lane_axes: tuple[bool, ...] = (),
+        is_gradient: bool = False,
+    ) -> "HostCopy":
+        copy = array.view(HostCopy)
+        copy.is_gradient = is_gradient
+        copy.weak_type, copy.sharded_as, copy.lane_axes = weak_type, sharded_as, lane_axes
+        return copy
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        result = np.asarray(array)
+        return result[()] if result.ndim == 0 else result
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+class StoredBytes(np.ndarray[Any, Any]):
+    """The part of a dump that an array is a view of. It is checked when it is first used."""
+
+    checksum = 0
+    verdict: bool | None = None
+
+    def is_intact(self) -> bool:
+        if self.verdict is None:
+            self.verdict = zlib.crc32(self.data) == self.checksum
+        return self.verdict
+
+
+def is_damaged(array: Any, may_read: bool = True) -> bool:
+    """Whether this array lies in a dump, and is not what was written there."""
+    while issubclass(type(array), np.ndarray):
+        if type(array) is StoredBytes:
+            return not array.is_intact() if may_read else array.verdict is False
+        array = array.base
+    return False
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands for an array whose contents cannot be had, and says why."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    reason: str
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{type_label(self.shape, self.dtype)} {self.reason}>"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"this value is {vars(self).get('reason')}")
+
+    def _refuse(self, *_: object, **__: object) -> Any:
+        raise ValueError(f"this value is {self.reason}")
+
+    # A condition on an unknown value must fail aloud, not come out as true or false.
+    __array__ = __jax_array__ = __bool__ = __float__ = __int__ = __getitem__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = __neg__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sampled(Missing):
+    """An array that was too large to copy: its statistics, and its first corner or None."""
+
+    slice: Any
+    summary: Summary
+
+
+def lane_index(lane: Index, mapped: Sequence[bool]) -> tuple[Any, ...]:
+    """Where a lane's value lies in an array whose first axes are those of the `mapped` vmaps."""
+    return (*itertools.compress(lane, mapped), ...)
+
+
+def flat(array: Array) -> Any:
+    """Something to take slices of, in index order. Reshaping would copy a strided array whole."""
+    return array.reshape(-1) if array.flags.c_contiguous else array.flat
+
+
+def type_label(shape: tuple[int, ...], dtype: object) -> str:
+    """Write a type as jaxprs do: f32[8,8]."""
+    name = re.sub(r"^(b?f)loat|^(u)int|^(i)nt|^(c)omplex", r"\1\2\3\4", str(dtype))
+    return f"{name.replace('_', '')}[{','.join(map(str, shape))}]"

@@ -1,0 +1,177 @@
+"""Source files: their lines, their functions, and the lines that assign each variable."""
+
+import ast
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from types import CodeType
+from typing import NamedTuple
+
+from jaxtui.base.one_thread import warnings_ignored
+
+# Not from `sysconfig`, which imports a module, and may be asked while it does.
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+
+
+class Assignment(NamedTuple):
+    name: str
+    lineno: int
+    certain: bool
+    """False if a branch or a loop may have given the variable its value on another line."""
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The lines of one file, as they were when the stop was made."""
+
+    lines: tuple[str, ...] = ()
+    note: str = ""
+    """Why the lines are missing, or may not be the ones that run."""
+
+    def line(self, lineno: int) -> str | None:
+        return self.lines[lineno - 1] if 0 < lineno <= len(self.lines) else None
+
+    def qualname_at(self, lineno: int, first_line: int, names: Collection[str]) -> str | None:
+        """Name the function that starts at `first_line`, runs `lineno` and has these locals."""
+
+        def likeness(code: CodeType) -> tuple[bool, int, bool]:
+            own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+            arguments = code.co_varnames[: code.co_argcount]
+            return (
+                own.issuperset(names) and all(name in names for name in arguments),
+                -abs(code.co_firstlineno - first_line),
+                "breakpoint" in code.co_names,
+            )
+
+        candidates = [
+            code for code in self._functions if any(at == lineno for *_, at in code.co_lines())
+        ]
+        return max(candidates, key=likeness).co_qualname if candidates else None
+
+    def assignments(self, function: str, lineno: int) -> list[Assignment]:
+        """For each variable of the function, the last line before `lineno` that assigns it."""
+        body = self.body(function, lineno)
+        stores = list(_stores(body, ()))
+        loops_here = [
+            node
+            for statement in body
+            for node in ast.walk(statement)
+            if isinstance(node, _LOOPS) and _covers([node], lineno)
+        ]
+        last = {name: (at, blocks) for name, at, end, blocks in stores if end < lineno}
+        found = []
+        for name, (at, blocks) in last.items():
+            on_the_way = all(_covers(block, lineno) for block in blocks)
+            reassigned = any(
+                other == name and _covers([loop], other_at) and not _covers([loop], at)
+                for loop in loops_here
+                for other, other_at, *_ in stores
+            )
+            found.append(Assignment(name, at, on_the_way and not reassigned))
+        return found
+
+    def body(self, function: str, lineno: int) -> list[ast.stmt]:
+        """The statements of the innermost function of this name around a line."""
+        if self._tree is None:
+            return []
+        if function == "<module>":
+            return self._tree.body
+        body: list[ast.stmt] = []
+        for node in self._definitions:
+            if node.name == function and _covers([node], lineno):
+                body = node.body
+        return body
+
+    @cached_property
+    def _definitions(self) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
+        nodes = ast.walk(self._tree) if self._tree else ()
+        return [node for node in nodes if isinstance(node, _FUNCTIONS)]
+
+    @cached_property
+    def _tree(self) -> ast.Module | None:
+        tree = self._compile(ast.PyCF_ONLY_AST)
+        return tree if isinstance(tree, ast.Module) else None
+
+    @cached_property
+    def _functions(self) -> list[CodeType]:
+        module = self._compile(0)
+        return list(nested_code(module))[1:] if isinstance(module, CodeType) else []
+
+    def _compile(self, flags: int) -> object:
+        # The program has already shown, or chosen to hide, this file's syntax warnings.
+        with warnings_ignored():
+            try:
+                return compile("\n".join(self.lines), "<source>", "exec", flags, True)
+            except (SyntaxError, ValueError, RecursionError):
+                return None
+
+
+@cache
+def is_library(filename: str) -> bool:
+    """Whether this file belongs to Python or to an installed package."""
+    folders = filename.split(os.sep)
+    return (
+        "site-packages" in folders
+        or "dist-packages" in folders
+        or filename.startswith(("<frozen ", _STANDARD_LIBRARY))
+    )
+
+
+def package_of(filename: str) -> str | None:
+    """The installed package that this file is part of."""
+    found = re.search(r"-packages/([^/.]+)", filename)
+    return found[1] if found else None
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that this code, or a function in it, names."""
+    return list(dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names))
+
+
+_Blocks = tuple[list[ast.stmt], ...]
+
+
+def _covers(block: list[ast.stmt], lineno: int) -> bool:
+    return block[0].lineno <= lineno <= (block[-1].end_lineno or 0)
+
+
+def _stores(body: list[ast.stmt], blocks: _Blocks) -> Iterator[tuple[str, int, int, _Blocks]]:
+    """Yield (name, line, last line, enclosing blocks that may not run), in source order."""
+    for statement in body:
+        if isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
+            continue
+        children = list(ast.iter_child_nodes(statement))
+        own = [child for child in children if isinstance(child, ast.expr | ast.withitem)]
+        end = statement.lineno if hasattr(statement, "body") else statement.end_lineno or 0
+        if not (isinstance(statement, ast.AnnAssign) and statement.value is None):
+            for child in own:
+                for name in _targets(child):
+                    yield name.id, name.lineno, end, blocks
+        always_runs = isinstance(statement, ast.With | ast.AsyncWith)
+        clauses = [c for c in children if isinstance(c, ast.ExceptHandler | ast.match_case)]
+        for block in (
+            getattr(statement, "body", []),
+            *(clause.body for clause in clauses),
+            getattr(statement, "orelse", []),
+            getattr(statement, "finalbody", []),
+        ):
+            yield from _stores(block, blocks if always_runs else (*blocks, block))
+
+
+def _targets(node: ast.AST) -> Iterator[ast.Name]:
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node
+    elif not isinstance(node, ast.Lambda | ast.comprehension):
+        for child in ast.iter_child_nodes(node):
+            yield from _targets(child)

@@ -1,0 +1,280 @@
+"""A stop: the frames of a paused program, and why it paused."""
+
+import bisect
+import enum
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxtui.base.objects import is_definition
+from jaxtui.base.text import printable
+from jaxtui.stops.source import Source
+from jaxtui.stops.summary import Curve, Layer, unravel
+
+AS_TRACED = "as traced"
+_IPYTHONS_NAMES = re.compile(r"In|Out|exit|quit|get_ipython|_|_[iod]h|_i{1,3}|_i?\d+")
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One function on the stack of a stop."""
+
+    filename: str
+    lineno: int
+    qualname: str
+    locals: Mapping[str, Any] = field(repr=False)
+    globals: Mapping[str, Any] = field(repr=False)
+    source: Source = field(repr=False)
+    span: tuple[int, int] | None = None
+    """The first and last line of the function, if its source is known."""
+    library: bool = False
+    note: str = ""
+    """What the frame's values are instead, if they are not those of this stop."""
+    notes: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The same, for single variables."""
+
+    @property
+    def function(self) -> str:
+        return self.qualname.rpartition(".")[2]
+
+    @property
+    def place(self) -> str:
+        return printable(f"{os.path.basename(self.filename)}:{self.lineno}")
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The locals worth listing: a module's imports and definitions are not."""
+        return {name: value for name, value in self.locals.items() if self.lists(name)}
+
+    def lists(self, name: str) -> bool:
+        if self.qualname != "<module>":
+            return name != "__class__"
+        if "_ih" in self.locals and _IPYTHONS_NAMES.fullmatch(str(name)):
+            return False
+        return not str(name).startswith("__") and not is_definition(self.locals[name])
+
+    def note_on(self, name: str) -> str:
+        return self.notes.get(name, self.note)
+
+
+@dataclass(frozen=True, eq=False)
+class Unkept:
+    """Stands for an object that an earlier stop could not keep as it was."""
+
+    type_name: str
+
+    def __repr__(self) -> str:
+        return f"<{self.type_name}: not kept>"
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The lanes of the `vmap`s around a stop, numbered in index order if they are nested."""
+
+    shape: tuple[int, ...]
+    matching: tuple[int, ...]
+    selected: int | None
+    """None is all of them, stacked."""
+    frames_in: Callable[[int | None], Iterator[Frame]] = field(repr=False)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def position(self) -> str:
+        if self.selected is None:
+            return f"all {self.count:,} lanes"
+        index = f" {list(unravel(self.selected, self.shape))}" if len(self.shape) > 1 else ""
+        return f"lane {self.selected}{index} of {'×'.join(map(str, self.shape))}"
+
+    def neighbour(self, direction: int) -> int:
+        """Among those that met the condition, unless that leaves nowhere to go."""
+        ring = self.matching if len(self.matching) > 1 else range(self.count)
+        if self.selected is None:
+            return self.matching[0]
+        if direction > 0:
+            return ring[bisect.bisect_right(ring, self.selected) % len(ring)]
+        return ring[bisect.bisect_left(ring, self.selected) - 1]
+
+    @property
+    def overview(self) -> str:
+        if len(self.matching) == self.count:
+            return f"All {self.count:,} lanes stop here."
+        listed = ", ".join(map(str, self.matching[:12])) + (", …" if self.matching[12:] else "")
+        return f"{len(self.matching):,} of {self.count:,} lanes met the condition: {listed}."
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a stop's values were computed."""
+
+    label: str
+    number: int | None = None
+    """Set if it is one of several."""
+
+
+class Refused(Exception):
+    """The program cannot take this value. The message says why."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Variables of the innermost frame that the program will read back."""
+
+    names: tuple[str, ...]
+    assign: Callable[[int | None, Any], None]
+    """Takes the lane and the new value. It may raise Refused."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A place in a recording: a line that is about to run, or a function that returns."""
+
+    filename: str
+    lineno: int
+    depth: int
+    """How many recorded calls are open."""
+    call: int
+    """The same for all the moments of one call of a function."""
+    is_return: bool = False
+    library: bool = False
+    changed: tuple[str, ...] = ()
+    """The variables that got their value since this call's moment before."""
+    troubled: tuple[str, ...] = ()
+    """Those among them that hold a NaN or an inf."""
+    is_breakpoint: bool = False
+    """The program stops here, so a step does not pass over it."""
+    batch: tuple[int, ...] = ()
+    lanes: tuple[int, ...] | None = None
+    """Those of the batch that take this branch, or are still in this loop, if not all are."""
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """A stop's place in the recording of a call."""
+
+    moments: Sequence[Moment]
+    position: int
+    stop_at: Callable[[int], "Stop"] = field(repr=False)
+    """The stop at a position, without its timeline. Unchanged values are the same objects."""
+    first_trouble: int | None = None
+    """The first position at which a variable holds a NaN or an inf."""
+    library_at: tuple[str, int] | None = None
+    """The line whose calls into libraries are recorded too."""
+
+    def moved_to(self, position: int) -> "Stop":
+        return replace(self.stop_at(position), timeline=replace(self, position=position))
+
+
+class StopKind(enum.StrEnum):
+    """Why the program has stopped, for code to tell. `Stop.reason` says it to the user."""
+
+    BREAKPOINT = enum.auto()
+    NONFINITE = enum.auto()
+    """A breakpoint whose condition asked for a NaN or an inf."""
+    FINDING = enum.auto()
+    """An analysis has found something, such as the birth of a NaN."""
+    STEP = enum.auto()
+    NONFINITE_STEP = enum.auto()
+    """A jump to a NaN or an inf in a recording."""
+    EXCEPTION = enum.auto()
+
+    @property
+    def is_trouble(self) -> bool:
+        return self in (self.NONFINITE, self.FINDING, self.NONFINITE_STEP)
+
+
+@dataclass(frozen=True, eq=False)
+class Stop:
+    """The frames of a paused program and why it paused: all that a front end or a dump needs."""
+
+    frames: tuple[Frame, ...]
+    """Innermost first."""
+    hit: int | None = None
+    """How many times the condition has held, this time included."""
+    name: str | None = None
+    reason: str = ""
+    culprit: str | None = None
+    """The variable that met the condition."""
+    notices: tuple[str, ...] = ()
+    caller_ran_on: bool = False
+    """The thread that launched this computation did not wait, so globals may be from later."""
+    hints: tuple[str, ...] = ()
+    """Notices that are worth giving once in a run."""
+    lanes: Lanes | None = None
+    device: Device = Device("")
+    backward: bool = False
+    pair: tuple[str, str] | None = None
+    """Two variables that are best seen side by side."""
+    edit: Edit | None = None
+    curves: tuple[Curve, ...] = field(default=(), repr=False)
+    layers: tuple[Layer, ...] = field(default=(), repr=False)
+    top: int = 0
+    """The frame that the header names. Any before it are a library's."""
+    iterations: tuple[int, ...] = ()
+    """Of the compiled loops around it, outermost first, each in forward order."""
+    context: tuple[str, ...] = ()
+    """Coordinates that have no place in the header, such as the call's number."""
+    why: tuple[str, ...] = field(default=(), repr=False)
+    """How a NaN got from here to the output."""
+    timeline: Timeline | None = field(default=None, repr=False)
+    process: int | None = None
+    """Set if the job has several."""
+    kind: StopKind = StopKind.BREAKPOINT
+
+    @property
+    def place(self) -> Frame:
+        return self.frames[self.top]
+
+    @property
+    def site(self) -> object:
+        """The same for the stops of one breakpoint."""
+        return self.place.filename, self.place.lineno, self.name, self.backward
+
+    @property
+    def lane(self) -> int | None:
+        return self.lanes.selected if self.lanes else None
+
+    def in_lane(self, lane: int | None) -> "Stop":
+        assert self.lanes is not None
+        return replace(
+            self, frames=tuple(self.lanes.frames_in(lane)), lanes=replace(self.lanes, selected=lane)
+        )
+
+    @property
+    def opening_index(self) -> int:
+        """The first frame that has variables, so that a bare `lambda` is passed over."""
+        below = list(enumerate(self.frames))[self.top :]
+        return next((i for i, f in below if any(map(f.lists, list(f.locals)))), self.top)
+
+    @property
+    def locals(self) -> Mapping[str, Any]:
+        return self.frames[self.opening_index].locals
+
+    @property
+    def cause(self) -> str:
+        return printable(": ".join(filter(None, [self.name, self.reason])))
+
+    @property
+    def coordinates(self) -> tuple[str, ...]:
+        return self.coordinates_with(lane_and_device=True)
+
+    def coordinates_with(self, lane_and_device: bool) -> tuple[str, ...]:
+        numbers = [("hit", self.hit), *(("iteration", number) for number in self.iterations)]
+        if lane_and_device:
+            numbers += [("lane", self.lane), ("device", self.device.number)]
+        numbers.append(("process", self.process))
+        found = [f"{word} {number}" for word, number in numbers if number is not None]
+        return ("backward pass", *found) if self.backward else tuple(found)
+
+    @property
+    def header(self) -> str:
+        """One line that scripts may parse; its form is fixed."""
+        frame = self.place
+        cause = f": {self.cause}" if self.cause else ""
+        coordinates = f" ({', '.join(self.coordinates)})" if self.coordinates else ""
+        return f"Stopped at {frame.place} in {printable(frame.function)}{cause}{coordinates}"

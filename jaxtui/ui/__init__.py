@@ -1,1 +1,0 @@
-"""The Textual app. It runs in a process of its own, without JAX or NumPy."""

@@ -1,1 +1,0 @@
-"""Computes with NumPy: statistics, bins and searches, in chunks."""

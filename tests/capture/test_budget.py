@@ -1,0 +1,108 @@
+"""What one stop copies to the host is bounded."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxtui
+from jaxtui import testing
+from jaxtui.capture import budget
+from jaxtui.capture.statistics import device_stats
+from jaxtui.inspection.numerics.stats import summarize
+from tests.support.helpers import Talk, stops_of
+from tests.support.transforms import OUTER
+
+
+def step(large, small):
+    jaxtui.breakpoint("nan")
+
+
+LARGE = jnp.arange(60_000.0).reshape(3, 200, 100).at[1, 150, 7].set(jnp.nan)
+
+
+@pytest.fixture(autouse=True)
+def _small_limit(monkeypatch):
+    monkeypatch.setenv("JAXTUI_MAX_COPY", "16KiB")
+
+
+async def test_the_largest_arrays_arrive_as_statistics_and_a_slice():
+    lines = ["p small.sum().item()", "stats large", "p large.slice[0, 1, 2].item()", "p large + 1"]
+    talk = Talk(lines, jax.jit(lambda *arrays: step(*arrays)), LARGE, jnp.ones(1000))
+    (stop,) = talk.stops
+    assert (stop.reason, talk.answers[0], talk.answers[2]) == ("nan in large", "1000.0", "102.0")
+    assert "max  59999" in talk.answers[1]
+    assert "NaN 1 first at [1,150,7]" in talk.answers[1]
+    assert "over JAXTUI_MAX_COPY: statistics and .slice [:3," in talk.answers[1]
+    assert talk.answers[3].startswith("*** ValueError: this value is over JAXTUI_MAX_COPY")
+    assert stop.locals["large"].slice.nbytes + 4000 <= 16 * 1024
+    async with testing.pilot(stop) as pilot:
+        await pilot.press("g", "down")
+        await testing.settle(pilot)
+        screen = " ".join(testing.screen_text(pilot).split())
+    assert "NaN 1 over JAXTUI_MAX_COPY" in screen
+    assert "[0,1,0] = 100.0" in screen
+
+
+@OUTER
+def test_under_vmap_the_slice_is_the_lanes_and_the_statistics_say_whose_they_are(outer):
+    (stop,) = stops_of(outer(jax.vmap(lambda *arrays: step(*arrays))), LARGE, jnp.ones(3))
+    large = stop.locals["large"]
+    assert (stop.lane, large.shape, float(large.slice[0, 0])) == (1, (200, 100), 20_000)
+    assert "statistics of all lanes" in large.reason
+
+
+def test_a_token_over_the_limit_passes_through_and_cannot_be_assigned():
+    def double(x):
+        x = jaxtui.breakpoint(token=x)
+        return 2 * x
+
+    talk = Talk(["x = 0"], jax.jit(double), LARGE)
+    assert "will not see it" in talk.answers[0]
+    np.testing.assert_array_equal(talk.result, 2 * LARGE)
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from([(37,), (5, 9), (3, 4, 6)]),
+    st.sampled_from(["float32", "bfloat16", "float16", "int32", "bool", "complex64"]),
+    st.sampled_from([1e-30, 1.0, 3e37]),
+    st.integers(0, 100),
+)
+def test_statistics_from_the_device_agree_with_the_hosts(shape, dtype, scale, seed):
+    random = np.random.default_rng(seed)
+    values = random.normal(size=shape) * (100 if dtype == "int32" else scale)
+    if "float" in dtype:
+        values.flat[random.integers(values.size, size=3)] = [np.nan, -np.inf, 0]
+    array = jnp.asarray(values, jnp.float32).astype(dtype)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device_stats, "_CHUNK", 20)
+        parts = [np.asarray(part) for part in jax.jit(lambda x: device_stats.describe(x))(array)]
+        ours = device_stats.read_description(parts, shape, array.dtype)
+    exact = summarize(np.asarray(array))
+    for field in ("elements", "nan", "inf", "negative_inf", "first_nan", "first_inf"):
+        assert getattr(ours, field) == getattr(exact, field)
+    for field in ("low", "high", "mean", "deviation", "zeros") if exact.spread else ():
+        expected = pytest.approx(getattr(exact.spread, field), rel=1e-4, abs=1e-6 * min(scale, 1))
+        assert getattr(ours.spread, field) == expected
+    if ours.spread:
+        bins, nonzero = ours.spread.histogram, exact.finite - exact.spread.zeros
+        assert sum(bins.counts) + bins.below + bins.above == nonzero
+        assert ours.spread.octaves == exact.spread.octaves or dtype == "complex64"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("", 2**31), ("1000", 1000), ("1.5 MiB", 3 * 2**19), ("4GB", 4 * 10**9), ("2g", 2**31)],
+)
+def test_the_limit_is_read_in_any_unit(monkeypatch, text, size):
+    monkeypatch.setenv("JAXTUI_MAX_COPY", text)
+    assert budget.copy_limit() == size
+
+
+def test_a_limit_that_is_no_size_raises(monkeypatch):
+    monkeypatch.setenv("JAXTUI_MAX_COPY", "lots")
+    with pytest.raises(ValueError, match="JAXTUI_MAX_COPY=lots is not a size"):
+        jaxtui.breakpoint()

@@ -1,0 +1,259 @@
+"""Whatever a probe is put into, the program computes what it did without."""
+
+import collections
+import dataclasses
+import functools
+import warnings
+
+import equinox as eqx
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxtui
+from jaxtui import testing
+from jaxtui.base.log import warn_once
+from tests.support.helpers import Talk, stops_of
+from tests.support.hosts import HOSTS, X
+
+
+class Returns(nnx.Module):
+    def __call__(self, value):
+        return value
+
+
+def as_layer(value):
+    with jaxtui.layers():
+        return Returns()(value)
+
+
+def with_every_probe(x):
+    y = 2 * x
+    jaxtui.breakpoint("nan")
+    jaxtui.breakpoint("y.sum() > 1e9")
+    y = jaxtui.breakpoint("inf", token=y)
+    return as_layer(jaxtui.watch(y, "y", when="jnp.abs(x) > 1e9"))
+
+
+@pytest.fixture
+def said(capsys):
+    warn_once.cache_clear()
+    return lambda: capsys.readouterr().err.splitlines()
+
+
+@pytest.mark.parametrize("name", HOSTS)
+def test_a_host_gives_the_same_results(name, said):
+    with warnings.catch_warnings(action="ignore"), testing.collect_stops() as stops:
+        for wrap in (lambda f: f, jax.jit):
+            expected = HOSTS[name](wrap(lambda x: 2 * x))
+            found = HOSTS[name](wrap(lambda x: with_every_probe(x)))
+            jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), found, expected)
+    lines = said()
+    # Reverse mode gives a tangent no value, and a condition that needs one says so.
+    assert [stop.reason for stop in stops] == ["the condition failed"] * (name == "tangent rule")
+    assert len(lines) == len(set(lines))
+    assert all("cannot work in" in line or "cannot be tested" in line for line in lines)
+
+
+@pytest.mark.parametrize("name", ["export", "reduce", "sparsify"])
+def test_where_it_is_left_out_the_user_is_told_and_elsewhere_the_same_trace_stops(name, said):
+    @jax.jit
+    def double(x):
+        jaxtui.breakpoint()
+        return 2 * x
+
+    assert stops_of(HOSTS[name], double) == []
+    (line,) = said()
+    assert "the breakpoint at test_transparency.py" in line and "is left out there" in line
+    assert len(stops_of(double, X[0] if name == "reduce" else X)) == 1
+
+
+def test_a_condition_of_the_users_leaves_an_operator_linear():
+    @jax.jit
+    def double(x):
+        jaxtui.breakpoint(x.max() > 3.5)
+        return 2 * x
+
+    assert stops_of(HOSTS["linear_transpose"], double) == []
+    assert stops_of(lambda: jax.scipy.sparse.linalg.gmres(double, 2 * X, 2 * X))
+
+
+def test_a_watch_in_a_solvers_operator_has_a_history():
+    peaks = []  # Newer JAX scales the problem.
+
+    def double(x):
+        jax.debug.callback(lambda peak: peaks.append(float(peak)), 2 * x.max())
+        return jaxtui.watch(2 * x, "y")
+
+    def run():
+        jax.scipy.sparse.linalg.cg(double, X)[0].block_until_ready()
+        jaxtui.breakpoint()
+
+    assert stops_of(run)[0].curves[0].records[-1].spread.high == peaks[-1] > 0
+
+
+made = []
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Doubled:
+    x: jax.Array
+
+    def __post_init__(self):
+        made.append(self)
+        self.x = self.x * 2
+
+
+@jax.tree_util.register_pytree_node_class
+class Slotted:
+    __slots__ = ("items", "note")
+
+    def __init__(self, items, note):
+        made.append(self)
+        self.items, self.note = list(items), note
+
+    def tree_flatten(self):
+        return (tuple(self.items),), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children, "lost")
+
+
+class Checked(collections.namedtuple("Checked", "first second")):
+    def __new__(cls, first, second):
+        made.append(cls)
+        return super().__new__(cls, first, second)
+
+
+class Static(eqx.Module):
+    x: jax.Array
+
+
+def awkward(x):
+    shared, y = [x, 1.5], x + 1
+    return {
+        "z": shared,
+        "a": shared,
+        "default": collections.defaultdict(list, b=y, a=y),
+        "ordered": collections.OrderedDict(b=x, a=None),
+        "doubled": Doubled(x),
+        "slotted": Slotted([y], "kept"),
+        "checked": Checked(x, "text"),
+        "frozen": flax.core.FrozenDict({"b": x, "a": {"c": y}}),
+        "partial": jax.tree_util.Partial(jnp.add, y),
+        "module": Static(x),
+        "constants": [np.ones(2), 0.1, np.float64(2), 3],
+    }
+
+
+PASSES = {
+    "watch": lambda value: jaxtui.watch(value, "value", when="nan"),
+    "token": lambda value: jaxtui.breakpoint("nan", token=value),
+    "layers": as_layer,
+}
+TRANSFORMS = {
+    "eager": lambda f: f,
+    "jit": jax.jit,
+    "grad": jax.grad,
+    "jit of vmap of grad": lambda f: lambda x: jax.jit(jax.vmap(jax.grad(f)))(x[None]),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("way", PASSES)
+def test_what_comes_back_is_like_what_went_in(way, transform):
+    def program(passed, x):
+        tree = awkward(x)
+        constants, count = list(tree["constants"]), len(made)
+        out = passed(tree)
+        assert len(made) == count
+        assert [(key, type(part)) for key, part in out.items()] == [
+            (key, type(part)) for key, part in tree.items()
+        ]
+        assert out["z"] is out["a"] and out["default"]["a"] is out["default"]["b"]
+        assert [list(out[key]) for key in ("default", "ordered", "frozen")] == [["b", "a"]] * 3
+        assert out["default"].default_factory is list and out["slotted"].note == "kept"
+        assert out["constants"] is tree["constants"] and type(out["z"][1]) is float
+        assert all(a is b for a, b in zip(out["constants"], constants, strict=True))
+        assert out is tree or transform != "eager"
+        parts = out["doubled"].x, out["slotted"].items[0], out["checked"].first, out["module"].x
+        return out["partial"](out["frozen"]["a"]["c"]) * sum(parts)
+
+    with testing.collect_stops() as stops:
+        found, expected = (
+            TRANSFORMS[transform](functools.partial(program, passed))(jnp.float32(3))
+            for passed in (PASSES[way], lambda value: value)
+        )
+    assert (found, stops) == (expected, [])
+
+
+@pytest.mark.parametrize("way", ["token", "layers"])
+def test_a_container_that_the_program_also_holds_stays_one_object(way):
+    def program(x):
+        cache = {"keys": [x]}
+        PASSES[way](cache)["keys"].append(2 * x)
+        return sum(cache["keys"])
+
+    assert Talk([], jax.jit(jax.value_and_grad(program)), 1.0).result == (3, 3)
+
+
+@pytest.mark.parametrize("way", PASSES)
+def test_a_container_from_outside_a_loop_gets_none_of_its_tracers(way):
+    def program(x):
+        outer = {"x": [x]}
+        total = jax.lax.scan(lambda c, _: (c + PASSES[way](outer)["x"][0], None), 0.0, length=2)[0]
+        return total + outer["x"][0]
+
+    assert Talk([], jax.jit(jax.value_and_grad(program)), 1.0).result == (3, 3)
+
+
+def test_two_watches_of_one_tree_have_a_gradient_each():
+    def loss(params):
+        return 2 * jaxtui.watch(params, "a")["w"] + 5 * jaxtui.watch(params, "b")["w"]
+
+    (stop,) = stops_of(lambda: (jax.grad(loss)({"w": 1.0}), jaxtui.breakpoint()))
+    slopes = {c.name: c.records[0].spread.mean for c in stop.curves if c.subject == "grad"}
+    assert slopes == {"a": 2, "b": 5}
+
+
+@pytest.mark.parametrize("way", ["watch", "token"])
+def test_a_module_that_passes_through_keeps_its_state(way):
+    @nnx.jit
+    def step(norm):
+        return nnx.grad(lambda norm: PASSES[way](norm)(X[:, None]).sum())(norm)
+
+    norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    Talk([], step, norm)
+    assert norm.mean[...].tolist() == [1.25]
+
+
+@pytest.mark.parametrize("outer", [jax.jit, jax.grad, jaxtui.record])
+def test_a_stop_runs_no_constructor_and_shows_the_object_as_it_is(outer):
+    def program(x):
+        doubled, slotted = Doubled(x), Slotted([x], "kept")
+        jaxtui.breakpoint()
+        return doubled.x
+
+    made.clear()
+    talk = Talk(["p float(doubled.x), float(slotted.items[0]), slotted.note"], outer(program), 3.0)
+    assert (talk.answers, len(made)) == (["(6.0, 3.0, 'kept')"], 2)
+
+
+def test_a_token_of_python_and_numpy_values():
+    def program(x, rate=0.1):
+        state = {"rate": rate, "table": np.ones(2), "x": x}
+        state = jaxtui.breakpoint(token=state)
+        assert type(state["rate"]) is float and state["table"].dtype == np.float64
+        return state["rate"] * state["table"][0] * state["x"]
+
+    lines = ["state['rate'] = 0.5", "state['table'] = np.full(2, 4.0)"]
+    talk = Talk(lines, jax.grad(program), 1.0)
+    assert talk.result == 2, talk.answers
+    talk = Talk(lines[:1], jax.jit(program), 1.0)
+    assert "constant of the compiled function" in talk.answers[0]
+    assert talk.result == np.float32(0.1)
