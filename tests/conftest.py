@@ -18,10 +18,10 @@ settings.load_profile("seeded")
 
 # These lean on JAX's internals, and CI runs them on its oldest and newest versions too.
 FACING_JAX = (
-    "budget", "captured_frames", "dropin_capture", "lanes", "layers", "nan_guard", "nan_origins",
-    "other_versions", "own_capture", "post_mortem", "quick_launch", "quick_moments", "quitting",
-    "run", "stepping", "token", "watch", "breakpoint_table", "device_statistics", "differential",
-    "faithful_steps", "other_threads", "signals", "transparency",
+    "budget", "canaries", "captured_frames", "dropin_capture", "lanes", "layers", "nan_guard",
+    "nan_origins", "other_versions", "own_capture", "post_mortem", "quick_launch", "quick_moments",
+    "quitting", "run", "stepping", "token", "watch", "breakpoint_table", "device_statistics",
+    "differential", "faithful_steps", "other_threads", "signals", "transparency",
 )  # fmt: skip
 # `make test-long` runs these.
 LONG = ("differential", "training_runs")

@@ -16,7 +16,7 @@ from jaxtui.stops.summary import unravel
 
 @dataclass
 class ArrivedArrays:
-    """What a stop probe has sent to the host. It fills a template's slots, for one lane or for all."""
+    """What a stop probe has sent to the host. It fills a template's slots, for a lane or all."""
 
     batch: Batch
     arrays: list[Array | ReducedArray | None]

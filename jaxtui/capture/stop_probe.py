@@ -54,7 +54,7 @@ class _ProbeRun:
 
 @dataclass(frozen=True, eq=False)
 class StopProbe:
-    """The `Probe` of a breakpoint. It lives in JAX's caches, and gives the session a hit each time."""
+    """The `Probe` of a breakpoint. It lives in JAX's caches, and gives the session its hits."""
 
     stack: TracedStack
     place: Frame

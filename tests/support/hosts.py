@@ -5,6 +5,7 @@ Each is given an elementwise linear function, and returns arrays.
 
 import equinox as eqx
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 from jax import lax

@@ -36,7 +36,7 @@ class _Level:
 
 
 class TracedStack:
-    """The frames around one breakpoint in one trace. It gives the templates for each of its hits."""
+    """The frames around one breakpoint in one trace. It gives the templates for each hit."""
 
     def __init__(
         self,

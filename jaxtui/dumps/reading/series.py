@@ -23,7 +23,7 @@ class SeriesItem:
 
 
 class DumpSeries:
-    """The dumps that `jaxtui open` or `jaxtui show` was given. Each is read when it is asked for."""
+    """The dumps that `jaxtui open` or `jaxtui show` was given. Each is read when it is needed."""
 
     def __init__(self, paths: Iterable[str], warn: Callable[[str], None]) -> None:
         """A file that is named must be a dump. One in a folder is passed over with a warning."""

@@ -31,10 +31,13 @@ from jaxtui.jax_internals.arrays import is_array
 from jaxtui.jax_internals.pytrees import children_of
 from jaxtui.stops.records import Opaque, is_record
 from jaxtui.stops.source import names_in
-from jaxtui.stops.stop import Unkept
+from jaxtui.stops.stop import Frame, Unkept
 
 MAX_DEPTH = 100
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type, Unkept, Opaque})
+# A `Frame` has its module's globals, through which a walk would reach the whole process.
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type, Unkept, Opaque, Frame}
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,8 +33,11 @@ _receipts: PerThread[tuple[Any, dict[Any, Any]]] = PerThread((None, {}))
 
 
 class Probe(Protocol):
+    """What `bind_probe` puts into a program: a breakpoint, a watch, or a replay's mark."""
+
     @property
-    def returns(self) -> int: ...
+    def returns(self) -> int:
+        """How many of its arrays the program goes on with."""
 
     @property
     def ordered(self) -> bool: ...

@@ -37,7 +37,7 @@ def device_of(machine: Machine) -> Device:
 
 
 class LineWriter:
-    """Hears of each probe that the walker passes, and makes a `RecordedLine` at each line's mark."""
+    """Hears of each probe that the walker passes, and makes a `RecordedLine` at each mark."""
 
     def __init__(self, arguments: Sequence[Any], stops: set[Address], focus: object) -> None:
         """`focus` is the address of a stop, or a line's tag with its iterations, or None."""

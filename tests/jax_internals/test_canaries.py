@@ -1,0 +1,285 @@
+"""For each patch, the behaviour of JAX that it relies on, seen with a spy in the patch's place."""
+
+import importlib
+import pkgutil
+import sys
+import threading
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+import jaxtui.jax_internals.hooks as hooks
+from jaxtui.jax_internals import register_backend
+from jaxtui.jax_internals.hooks.registry import PATCHES, Patch
+from jaxtui.jax_internals.ir.stripping import is_jaxpr
+from jaxtui.jax_internals.probes.probe import Lowering  # noqa: F401  # It installs some.
+from tests.support.hosts import HOSTS
+
+for module in pkgutil.iter_modules(hooks.__path__):
+    importlib.import_module(f"{hooks.__name__}.{module.name}")
+
+X = np.ones(3, np.float32)
+CANARIES = {}
+
+
+def canary(target):
+    return lambda check: CANARIES.setdefault(target, check)
+
+
+@dataclass
+class Call:
+    arguments: tuple
+    keywords: dict
+    caller: str
+    thread: int
+
+
+class Spy:
+    def __init__(self, target, monkeypatch):
+        module, _, path = target.partition(":")
+        outer, _, self._name = path.rpartition(".")
+        self._owner = pkgutil.resolve_name(f"{module}:{outer}")
+        self.original = getattr(self._owner, self._name)
+        self.calls, self.change = [], lambda result: result
+        self._monkeypatch = monkeypatch
+
+    def put(self, value):
+        self._monkeypatch.setattr(self._owner, self._name, value)
+
+    def listen(self, wrap=lambda function: function):
+        def noting(*arguments, **keywords):
+            caller = sys._getframe(1).f_code.co_qualname
+            self.calls.append(Call(arguments, keywords, caller, threading.get_ident()))
+            return self.change(self.original(*arguments, **keywords))
+
+        self.put(wrap(noting))
+        return self.calls
+
+
+@canary("jax._src.pjit:_pjit_call_impl_python")
+def a_call_comes_back_for_as_long_as_its_executable_is_withheld(spy):
+    def double(x):
+        return 2 * x
+
+    calls, step = spy.listen(), jax.jit(double)
+    spy.change = lambda outcome: (outcome[0], None, *outcome[2:])
+    assert [step(X).tolist() for _ in range(3)] == [[2, 2, 2]] * 3
+    assert [call.keywords["name"] for call in calls] == ["double"] * 3
+    assert calls[0].keywords["donated_invars"] == (False,)
+    assert len(calls[0].arguments) == len(calls[0].keywords["jaxpr"].in_avals) == 1
+    spy.change = lambda outcome: outcome
+    for _ in range(3):
+        step(X)
+    assert len(calls) == 4
+
+
+@canary("jax.stages:Lowered.compile")
+def compiling_ahead_goes_through_it_and_a_plain_call_does_not(spy):
+    calls = spy.listen()
+    jax.jit(lambda x: x + 1)(X)
+    assert not calls
+    jax.jit(lambda x: x + 2).lower(X).compile()
+    assert len(calls) == 1
+
+
+@canary("jax._src.interpreters.pxla:ExecuteReplicated.__call__")
+def each_call_with_an_effect_is_launched_here_with_what_its_lowering_keeps_alive(spy):
+    primitive, kept = jax._src.core.Primitive("keeps"), object()
+    primitive.def_effectful_abstract_eval(lambda x: (x, {jax._src.debugging.debug_effect}))
+
+    def lower(context, x):
+        context.module_context.add_keepalive(kept)
+        context.set_tokens_out(context.tokens_in)
+        return [x]
+
+    jax.interpreters.mlir.register_lowering(primitive, lower)
+    calls, step = spy.listen(), jax.jit(lambda x: primitive.bind(x))
+    for _ in range(3):
+        step(X)
+    assert [kept in call.arguments[0].keepalive for call in calls] == [True] * 3
+    assert calls[0].arguments[0]._local_devices == [jax.devices()[0]]
+
+
+@canary("jax._src.config:no_tracing")
+def it_is_read_at_a_slow_launch_and_again_where_jax_really_traces(spy):
+    class OffForLaunches:
+        @property
+        def value(self):
+            return sys._getframe(1).f_code.co_name != "cache_miss"
+
+    step = jax.jit(lambda x: jax.debug.callback(lambda: None) or x)
+    step(X)
+    spy.put(SimpleNamespace(value=True))
+    with pytest.raises(RuntimeError, match="no_tracing"):
+        step(X)
+    spy.put(OffForLaunches())
+    step(X)
+    with pytest.raises(RuntimeError, match="no_tracing"):
+        step(X[:2])
+
+
+def a_body_is_a_jaxpr_among_the_parameters(host):
+    def check(spy):
+        calls = spy.listen()
+        HOSTS[host](lambda x: 2 * x)
+        assert any(is_jaxpr(value) for call in calls for value in call.keywords.values())
+
+    return check
+
+
+for primitive, host in {
+    "lax.lax:reduce_p": "reduce",
+    "lax.lax:composite_p": "composite",
+    "lax.windowed_reductions:reduce_window_p": "reduce_window",
+    "lax.slicing:scatter_p": "scatter",
+    "custom_partitioning:custom_partitioning_p": "custom_partitioning",
+    "pallas.pallas_call:pallas_call_p": "pallas",
+}.items():
+    canary(f"jax._src.{primitive}.bind")(a_body_is_a_jaxpr_among_the_parameters(host))
+
+
+@canary("jax.experimental.sparse.transform:eval_sparse")
+def sparsify_evaluates_a_jaxpr(spy):
+    calls = spy.listen()
+    HOSTS["sparsify"](lambda x: 2 * x)
+    assert is_jaxpr(calls[0].arguments[0]) and not calls[0].keywords
+
+
+@canary("jax._src.interpreters.pxla:lower_sharding_computation")
+def only_an_export_is_lowered_for_export(spy):
+    calls = spy.listen()
+    jax.jit(lambda x: x + 3)(X)
+    jax.export.export(jax.jit(lambda x: x + 4))(X)
+    assert [call.keywords["lowering_parameters"].for_export for call in calls] == [False, True]
+    assert is_jaxpr(calls[1].arguments[0])
+
+
+@canary("jax._src.interpreters.ad:backward_pass")
+def its_caller_tells_linear_transpose_from_grad(spy):
+    def is_from_transpose(call):
+        return call.caller.lstrip("_").startswith("linear_transpose.")
+
+    calls = spy.listen()
+    jax.grad(lambda x: (2 * x).sum())(X)
+    assert not any(map(is_from_transpose, calls))
+    calls.clear()
+    jax.linear_transpose(lambda x: 2 * x, X)(X)
+    assert is_from_transpose(calls[0]) and is_jaxpr(calls[0].arguments[0])
+
+
+@canary("jax._src.callback:io_callback_impl")
+def a_compiled_io_callback_looks_it_up_each_time(spy):
+    def answer(x):
+        return x + 1
+
+    step = jax.jit(lambda x: io_callback(answer, jax.ShapeDtypeStruct(X.shape, X.dtype), x))
+    step(X).block_until_ready()
+    calls = spy.listen()
+    step(X).block_until_ready()
+    (call,) = calls
+    assert call.keywords["callback"].callback_func is answer
+    assert np.array_equal(call.arguments[0], X)
+
+
+@canary("jax._src.debugger.core:DebuggerFrame.from_frameinfo")
+def frames_are_described_by_the_tracing_thread_and_reach_the_backend_so(spy):
+    shown, mark = [], "a mark"
+    register_backend("canary", lambda frames, thread, **keywords: shown.extend(frames))
+    spy.change = lambda frame: replace(frame, code_context=mark)
+    calls = spy.listen(staticmethod)
+    jax.jit(lambda x: jax.debug.breakpoint(backend="canary", num_frames=1))(X)
+    jax.effects_barrier()
+    assert {call.thread for call in calls} == {threading.get_ident()}
+    assert [frame.code_context is mark for frame in shown] == [True]
+
+
+@canary("jax:debug.breakpoint")
+def it_takes_keywords_only_and_hands_unknown_ones_to_the_backend(spy):
+    given = []
+    register_backend("canary of keywords", lambda frames, thread, **more: given.append(more))
+    spy.original(backend="canary of keywords", num_frames=1, when="nan")
+    jax.effects_barrier()
+    assert given == [{"when": "nan"}]
+    with pytest.raises(TypeError):
+        spy.original("tui")
+
+
+@canary("jax.errors:JaxRuntimeError.__init__")
+def a_callbacks_error_is_made_in_python_with_its_message(spy):
+    def fail(x):
+        raise ValueError("from the callback")
+
+    calls = spy.listen()
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError)):
+        jax.jit(lambda x: jax.pure_callback(fail, x, x))(X).block_until_ready()
+    jax._src.dispatch.runtime_tokens.clear()
+    assert "from the callback" in str(calls[-1].arguments[1])
+
+
+@canary("jax._src.distributed:global_state.shutdown")
+def the_exit_handler_waits_for_the_other_processes_here(spy):
+    calls = []
+    spy.put(lambda: calls.append(sys._getframe(1).f_code.co_name))
+    jax.distributed.shutdown()
+    assert calls == ["shutdown"]
+    assert {"distributed", "shutdown"} <= set(jax._src.api.clean_up.__code__.co_names)
+
+
+@canary("jax:pmap")
+def pmap_launches_through_jit_unless_the_setting_says_not(spy):
+    setting = getattr(jax._src.config, "pmap_shmap_merge", None)
+    with pytest.MonkeyPatch.context() as patch:
+        launches = Spy("jax._src.pjit:_pjit_call_impl_python", patch).listen()
+        spy.original(lambda x: jnp.sin(x))(np.ones((2, 3), np.float32))
+    names = {e.primitive.name for call in launches for e in call.keywords["jaxpr"].eqns}
+    assert ("shard_map" in names) == (setting is None or setting.value)
+
+
+def test_each_patch_has_a_canary():
+    assert sorted(CANARIES) == sorted(PATCHES)
+
+
+@pytest.mark.parametrize("target", CANARIES)
+def test_jax_behaves_as_the_patch_expects(target):
+    patch = PATCHES[target]
+    was_installed = patch.is_installed
+    patch.uninstall()
+    try:
+        assert not patch.is_installed
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            CANARIES[target](Spy(target, monkeypatch))
+    finally:
+        if was_installed:
+            patch.install()
+
+
+@pytest.fixture
+def negating(monkeypatch):
+    monkeypatch.setitem(sys.modules, "patched", SimpleNamespace(one=lambda: 1))
+    yield Patch("patched:one", lambda original: lambda: -original())
+    del PATCHES["patched:one"]
+
+
+def test_a_patch_goes_in_once_and_comes_out_whole(negating):
+    module = sys.modules["patched"]
+    original = module.one
+    negating.install()
+    negating.install()
+    assert module.one() == -1
+    negating.uninstall()
+    assert module.one is original
+
+
+def test_the_programs_own_patch_on_top_of_ours_is_left_in_place(negating):
+    module = sys.modules["patched"]
+    negating.install()
+    ours = module.one
+    module.one = lambda: 10 * ours()
+    negating.uninstall()
+    negating.install()
+    assert module.one() == -10
