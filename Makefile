@@ -4,6 +4,8 @@ VENV ?= .venv
 PINS ?=
 EXTRAS ?= demo,test,libraries,lint
 TESTS ?=
+# One more than two cores can run, since many tests wait for a screen or a process.
+WORKERS ?= -n 3 --dist worksteal
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
@@ -17,11 +19,11 @@ install: $(INSTALLED)
 test: $(INSTALLED)
 	@# Many tests start a process, and PYTHONDONTWRITEBYTECODE would have each compile the package.
 	$(BIN)/python -m compileall -q jaxtui
-	$(BIN)/python -m pytest -n 2 -m "not long" $(TESTS)
+	$(BIN)/python -m pytest $(WORKERS) -m "not long" $(TESTS)
 
 test-long: $(INSTALLED)
 	$(BIN)/python -m compileall -q jaxtui
-	$(BIN)/python -m pytest -n 2 -m long $(TESTS)
+	$(BIN)/python -m pytest $(WORKERS) -m long $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

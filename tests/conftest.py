@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -40,6 +41,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("facing_jax")
         if name in LONG:
             item.add_marker("long")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and the collector would go through every module's each time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

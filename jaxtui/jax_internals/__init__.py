@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jaxtui.base.package import PACKAGE_FOLDER
-
 LOADED_AT = time.time()
 """About when the program began to use JAX, which loads this package with the plugin."""
 
@@ -24,6 +22,8 @@ def hide_our_frames() -> None:
     """Keep jaxtui's frames out of JAX's tracebacks and jdb's stack, as JAX's own are."""
     with contextlib.suppress(ImportError):  # Tracebacks are then only longer.
         from jax._src.traceback_util import register_exclusion
+
+        from jaxtui.base.package import PACKAGE_FOLDER
 
         register_exclusion(PACKAGE_FOLDER)
 

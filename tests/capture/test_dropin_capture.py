@@ -190,6 +190,7 @@ def test_stops_from_threads_are_all_seen():
     assert [stop.hit for stop in stops] == list(range(1, 9))
 
 
+@pytest.mark.usefixtures("faults_as_for_users")
 def test_a_fault_of_ours_is_reported_and_the_program_goes_on(monkeypatch, capsys):
     monkeypatch.setattr("jaxtui.capture.dropin.frames_of", lambda call: 1 / 0)
     with testing.collect_stops() as stops:

@@ -44,7 +44,13 @@ def said(capsys):
     return lambda: capsys.readouterr().err.splitlines()
 
 
-@pytest.mark.parametrize("name", HOSTS)
+# A solver holds many copies of its operator, each with five probes to compile.
+SOLVERS = ("gmres", "bicgstab", "odeint", "custom_root", "checkpointed loop")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in SOLVERS)) for name in HOSTS]
+)
 def test_a_host_gives_the_same_results(name, said):
     with warnings.catch_warnings(action="ignore"), testing.collect_stops() as stops:
         for wrap in (lambda f: f, jax.jit):

@@ -176,7 +176,7 @@ async def test_a_dumps_text_is_neither_run_nor_sent_to_the_terminal(tmp_path):
     report = report_of(DumpSeries([str(path)], print))
     async with testing.pilot(Dump(path).stop(), size=(220, 40)) as pilot:
         screen = await press(pilot, "b", "b")
-    assert "is not a command" in screen
+    assert "That names no code" in screen
     assert "[bold]" in screen and "\x1b" not in screen + report
     assert jaxtui.load(path).pair is None and not (tmp_path / "ran").exists()
     assert json.loads(zipfile.ZipFile(path).read("stop.json"))["stop"]["pair"] == [code, "x"]

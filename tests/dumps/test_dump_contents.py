@@ -24,7 +24,6 @@ from hypothesis import strategies as st
 import jaxtui
 from jaxtui import testing
 from jaxtui.dumps.reading.dump import Dump
-from jaxtui.inspection.models import table
 from jaxtui.stops.stop import Lanes, Moment, Timeline
 from tests.support import sample
 from tests.support.dumps import FIXTURE, said_at, saved, stop_of
@@ -185,8 +184,8 @@ def test_what_cannot_be_saved_says_so_and_answers_no_question(tmp_path):
 
 
 def test_a_huge_variable_or_a_stuck_repr_costs_only_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "_MAX_PARTS_OF_VARIABLE", 50)
-    monkeypatch.setattr(table, "_REPR_SECONDS", 0.05)
+    monkeypatch.setattr("jaxtui.dumps.writing.values._MAX_PARTS_OF_VARIABLE", 50)
+    monkeypatch.setattr("jaxtui.dumps.writing.values._REPR_SECONDS", 0.05)
     never = threading.Event()
 
     class Stuck:

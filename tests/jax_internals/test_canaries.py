@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 from jax.experimental import io_callback
 
-import jaxtui.jax_internals.hooks as hooks
-from jaxtui.jax_internals import register_backend
+from jaxtui.jax_internals import hooks, register_backend
 from jaxtui.jax_internals.hooks.registry import PATCHES, Patch
 from jaxtui.jax_internals.ir.stripping import is_jaxpr
 from jaxtui.jax_internals.probes.probe import Lowering  # noqa: F401  # It installs some.
 from tests.support.hosts import HOSTS
 
+importlib.import_module("jaxtui.capture.install")
 for module in pkgutil.iter_modules(hooks.__path__):
     importlib.import_module(f"{hooks.__name__}.{module.name}")
 
@@ -66,15 +66,16 @@ def a_call_comes_back_for_as_long_as_its_executable_is_withheld(spy):
     def double(x):
         return 2 * x
 
+    x = jnp.ones(3)
     calls, step = spy.listen(), jax.jit(double)
     spy.change = lambda outcome: (outcome[0], None, *outcome[2:])
-    assert [step(X).tolist() for _ in range(3)] == [[2, 2, 2]] * 3
+    assert [step(x).tolist() for _ in range(3)] == [[2, 2, 2]] * 3
     assert [call.keywords["name"] for call in calls] == ["double"] * 3
     assert calls[0].keywords["donated_invars"] == (False,)
     assert len(calls[0].arguments) == len(calls[0].keywords["jaxpr"].in_avals) == 1
-    spy.change = lambda outcome: outcome
+    spy.change, step = lambda outcome: outcome, jax.jit(lambda x: 3 * x)
     for _ in range(3):
-        step(X)
+        step(x)
     assert len(calls) == 4
 
 

@@ -109,6 +109,7 @@ def test_each_private_name_is_checked_or_optional():
 
 
 @pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.usefixtures("faults_as_for_users")
 def test_a_probe_that_cannot_be_compiled_is_left_out(monkeypatch, capsys, ordered):
     def refuse(*arguments, **keywords):
         raise NotImplementedError(f"no callbacks, ordered={ordered}")
@@ -160,6 +161,7 @@ def test_an_error_of_xla_keeps_its_text_after_q(programs):
     assert "caught True" in run.stdout
 
 
+@pytest.mark.usefixtures("faults_as_for_users")
 def test_a_fault_in_a_callback_of_ours_is_reported(monkeypatch, capsys):
     def step(x):
         x = jaxtui.watch(x * 2, "x")
@@ -170,7 +172,7 @@ def test_a_fault_in_a_callback_of_ours_is_reported(monkeypatch, capsys):
     monkeypatch.setattr("jaxtui.capture.statistics.device_stats.merge", None)
     with testing.collect_stops() as stops:
         assert jax.jit(step)(2.0) == 5
-    assert not stops and capsys.readouterr().err.count("The program goes on.") == 2
+    assert not stops and capsys.readouterr().err.count("The program goes on") == 2
 
 
 # As with JAX_PLATFORMS=cuda, there is then no backend by the name of "cpu".

@@ -20,6 +20,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 P = jax.sharding.PartitionSpec
 mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("d",))
 """
+FAULT = "jaxtui: fault:"
 SHELL_PROMPT = "shell$"
 RUN = [sys.executable, "-m", "jaxtui", "run"]
 
@@ -42,7 +43,7 @@ class Programs:
         """Run in line mode, with no terminal. Standard error is part of `stdout`."""
         if parts:
             self.write(*parts)
-        return subprocess.run(
+        done = subprocess.run(
             command or [sys.executable, "program.py"],
             cwd=self.folder,
             env={**os.environ, "JAXTUI_UI": "plain", **(env or {})},
@@ -53,6 +54,8 @@ class Programs:
             timeout=TIMEOUT,
             start_new_session=True,
         )
+        assert FAULT not in done.stdout, done.stdout
+        return done
 
     def jaxtui(self, *arguments, **keywords):
         return self.run(command=[sys.executable, "-m", "jaxtui", *map(str, arguments)], **keywords)
@@ -78,6 +81,8 @@ class Programs:
         for job in self._jobs:
             job.process.kill()
             job.process.wait(TIMEOUT)
+        logs = [*(job.log for job in self._jobs), *(one.raw for one in self._terminals)]
+        assert [log for log in logs if FAULT in log] == []
 
 
 class Job:
