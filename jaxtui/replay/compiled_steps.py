@@ -27,7 +27,7 @@ from jaxtui.replay.call import replayable
 from jaxtui.replay.recording.locating import CompiledFacts, compiled_facts
 from jaxtui.replay.recording.recorder import Focus, record
 from jaxtui.replay.recording.recording import Recording
-from jaxtui.replay.recording.retrace import marked_program
+from jaxtui.replay.recording.retrace import with_marks
 from jaxtui.session.held_call import Firing, HeldCall
 from jaxtui.session.hit import Hit
 from jaxtui.session.line_tracer import is_stepping_in
@@ -115,8 +115,7 @@ class _SteppedCall:
         self, firing: Firing | None, device: int, library_at: tuple[str, int] | None
     ) -> Recording:
         original = replayable(self._launch)
-        marked = marked_program(self._launch, original.program, library_at)
-        call = replace(original, program=marked, results=self._results)
+        call = replace(with_marks(original, self._launch, library_at), results=self._results)
         later = [hit.firing for hit in self._held.hits if hit.firing.device == device]
         counts = self._held.counts[device]
         self._facts = compiled_facts(original.program, call, firing, later, counts)

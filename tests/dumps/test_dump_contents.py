@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 import jaxtui
 from jaxtui import testing
 from jaxtui.dumps.reading.dump import Dump
-from jaxtui.stops.stop import Lanes, Moment, Timeline
+from jaxtui.stops.stop import Lanes, Moment, StopKind, Timeline
 from tests.support import sample
 from tests.support.dumps import FIXTURE, said_at, saved, stop_of
 from tests.support.helpers import Talk, enter, press, stops_of
@@ -336,6 +336,7 @@ def test_version_1_still_opens():
         "Stopped at train.py:14 in __call__: nan in logs"
         " (backward pass, hit 1, iteration 4, lane 1, process 1)"
     )
+    assert stop.kind is StopKind.NONFINITE
     assert (stop.why, stop.context, stop.pair) == (("log made it",), ("call 3",), ("x", "logs"))
     assert stop.place.source.line(12) == "        logs = jnp.log(hidden).astype(jnp.bfloat16)"
     assert (stop.locals["logs"].dtype, str(stop.locals["logs"])) == (jnp.bfloat16, "[nan nan]")

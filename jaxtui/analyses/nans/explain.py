@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from jaxtui.analyses.nans import report
@@ -15,7 +15,7 @@ from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.replay.attempt import replaying
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.eager_run import EagerRun
-from jaxtui.replay.recording.retrace import marked_program
+from jaxtui.replay.recording.retrace import with_marks
 from jaxtui.stops.stop import Stop
 
 _CLEAN = (
@@ -79,7 +79,7 @@ def _with_variables(
     finding.tape.hand_over()  # Two tapes might not fit into the device's memory.
     # The variables take longer than the line, which may be enough.
     with progress.shown(_birthplace(finding)), replaying() as attempt:
-        marked = replace(call, program=marked_program(suspect.launch, call.program))
+        marked = with_marks(call, suspect.launch)
         verdict = judge(marked, {finding.output: finding.index}, infs, suspect.earlier)
         again = verdict.finding
         if again and again.blamed and again.blamed.op.name == finding.blamed.op.name:

@@ -16,8 +16,10 @@ from jaxtui.stops.summary import Index
 _MAX_LOOKAHEAD = 50
 
 
-def lane_of(links: Sequence[Link], blamed: Link, recording: Recording, position: int) -> int | None:
-    """None if the value is the same in all lanes."""
+def lanes_of(
+    links: Sequence[Link], blamed: Link, recording: Recording, position: int
+) -> tuple[int, ...]:
+    """There are none if the value is the same in all lanes."""
     entry = recording.entries[position]
     candidates = _readings(blamed, entry.moment.batch)
     # Axes of equal length are told apart by the lanes in which the line's results are bad, and
@@ -29,7 +31,7 @@ def lane_of(links: Sequence[Link], blamed: Link, recording: Recording, position:
         if mapped_call in map(invocation_of, tags_of(link.op.site)):
             others = _readings(link, entry.moment.batch)
             candidates = [at for at in candidates if at in others] or candidates
-    return int(np.ravel_multi_index(candidates[0], entry.moment.batch)) if candidates else None
+    return tuple(int(np.ravel_multi_index(at, entry.moment.batch)) for at in candidates[:1])
 
 
 def _readings(link: Link, sizes: tuple[int, ...]) -> list[Index]:

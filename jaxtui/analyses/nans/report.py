@@ -1,17 +1,20 @@
 """Makes the stop, and the origin, that tell of a finding."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jaxtui.analyses.nans import causes, frames, wording
+from jaxtui.analyses.nans import causes, wording
 from jaxtui.analyses.nans.blame import Finding
+from jaxtui.analyses.nans.lane import lanes_of
 from jaxtui.analyses.nans.search import Link
 from jaxtui.inspection.variables.paths import arrays_by_path
 from jaxtui.replay.call import Replayable
-from jaxtui.replay.recording.marks import LineMark, module_of, tags_of
+from jaxtui.replay.op_stop import stop_at, with_variables
+from jaxtui.replay.recording.marks import lines_of, module_of
 from jaxtui.stops.origin import NanOrigin
 from jaxtui.stops.stop import Stop, StopKind
 from jaxtui.stops.summary import Index
@@ -29,10 +32,9 @@ class Report:
 
 def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str = "") -> Report:
     """`base` is the stop at the place of the call."""
-    lines = {p.tag: p.frame for p in call.program.probes() if isinstance(p, LineMark)}
 
     def line_of(link: Link) -> tuple[str, int]:
-        known = [lines[tag] for tag in tags_of(link.op.site) if tag in lines]
+        known = lines_of(link.op.site, call.program)
         place = known[-1] if known else link.op.site.line or base.place
         return place.filename, place.lineno
 
@@ -42,13 +44,9 @@ def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str
     link = finding.blamed
     if link is None:
         return _of_argument(finding, base)
-    stop = frames.recorded_stop(finding, link, base)
-    if stop is None:
-        why = why_unmarked or "the replay has no line for it"
-        known = [lines[tag] for tag in reversed(tags_of(link.op.site)) if tag in lines]
-        stop = frames.bare_stop(
-            link, known, base, why if finding.call is call else "its call has returned"
-        )
+    why = why_unmarked if finding.call is call else "its call has returned"
+    lanes = functools.partial(lanes_of, finding.links, link)
+    stop = stop_at(link, finding.call, base, lanes, finding.tape.hand_over(), why)
     description, hint = _description(finding, link), causes.hint(link, finding.links)
     module = module_of(link.op.site)
     context = (*base.context, *([f"module {module}"] if module else []))
@@ -57,12 +55,9 @@ def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str
         told = f"{description} It was made in an earlier call of {finding.call.name}, and the"
         told += f" callers' frames are at {', '.join(base.context) or call.name}."
     stop = replace(
-        frames.with_variables(frames.with_library_frames(stop, link), frames.operands(link)),
-        kind=StopKind.FINDING,
+        stop,
         reason=_reason(finding, link),
-        culprit=frames.RESULT if link.result is not None else None,
         backward=finding.is_backward,
-        iterations=link.iterations,
         context=context,
         notices=tuple(filter(None, [told, hint, *stop.notices])),
     )
@@ -81,7 +76,7 @@ def of_no_finding(
     """The outputs are bad, and a replay could not tell why."""
     description = f"{why} Its bad outputs are in `bad_outputs`, and its inputs in `call_inputs`."
     stop = replace(
-        frames.with_variables(base, {"call_inputs": dict(inputs), "bad_outputs": dict(outputs)}),
+        with_variables(base, {"call_inputs": dict(inputs), "bad_outputs": dict(outputs)}),
         kind=StopKind.FINDING,
         reason=f"{word} in {next(iter(outputs))} of {name}",
         culprit="bad_outputs",
@@ -105,7 +100,7 @@ def _of_argument(finding: Finding, base: Stop) -> Report:
     if base.place.qualname != "<module>" and (path := next(paths, name)) != name:
         description += f" Here that is {path}."  # A library's wrapper may have renamed it.
     stop = replace(
-        frames.with_variables(base, {"bad_argument": array}),
+        with_variables(base, {"bad_argument": array}),
         reason=f"{word} in argument {name}",
         culprit="bad_argument",
         notices=(description,),

@@ -2,7 +2,6 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -10,7 +9,8 @@ import numpy as np
 
 from jaxtui.analyses.nans.dependence import depend
 from jaxtui.analyses.nans.loss import loss_before
-from jaxtui.jax_internals.ir.nodes import Op, Program
+from jaxtui.jax_internals.ir.nodes import Program
+from jaxtui.replay.op_stop import SeenOp
 from jaxtui.replay.walker.backward import Element, OpRun, follow
 from jaxtui.replay.walker.floats import first_bad
 from jaxtui.replay.walker.loops import LoopRun
@@ -22,21 +22,18 @@ from jaxtui.stops.summary import Index
 _SELECT_DEPTH = 6
 
 
-@dataclass(frozen=True, eq=False)
-class Link:
-    """One operation on the way, and the element of its result that is followed."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Link(SeenOp):
+    """One operation on the way, and the element of its result that is followed.
 
-    op: Op
+    The operands and the result are kept only where the value became what it is.
+    """
+
     program: Program
-    machine: Machine
-    iterations: tuple[int, ...]
     index: Index
     value: Any
     shape: Index
     terms: tuple[Any, ...] = ()
-    operands: Sequence[Any] = ()
-    """Kept, with the result, where the value became what it is."""
-    result: Any = None
 
     @property
     def is_nan(self) -> bool:
@@ -138,6 +135,6 @@ def _link(run: OpRun, index: Index, on: Machine, terms: tuple[Any, ...]) -> Link
     whole = run.results[run.result]
     contents = on.local(whole)
     return Link(
-        run.op, run.program, on, run.iterations, index, contents[index], contents.shape, terms,
-        run.values, whole,
+        run.op, on, run.iterations, run.values, whole,
+        program=run.program, index=index, value=contents[index], shape=contents.shape, terms=terms,
     )  # fmt: skip

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from jaxtui.jax_internals.ir.nodes import Program
 from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.probe import Lowering
@@ -13,6 +15,7 @@ LINE_SCOPE = "jaxtui line "
 MODULE_SCOPE = "jaxtui module "
 CALL_SCOPE = "jaxtui call "
 """Tells apart the calls of one line, which may share a trace that JAX has kept."""
+_lines: WeakKeyDictionary[Program, dict[str, Frame]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +87,13 @@ def tags_of(site: Site) -> tuple[str, ...]:
     """The line that each function on the stack was at, outermost first."""
     latest = {invocation_of(tag): tag for tag in site.scopes if tag.startswith(LINE_SCOPE)}
     return tuple(latest.values())
+
+
+def lines_of(site: Site, program: Program) -> list[Frame]:
+    """The frames, without variables, that the tags of an operation stand for."""
+    if program not in _lines:
+        _lines[program] = {p.tag: p.frame for p in program.probes() if isinstance(p, LineMark)}
+    return [_lines[program][tag] for tag in tags_of(site) if tag in _lines[program]]
 
 
 def path_of(site: Site) -> frozenset[str]:

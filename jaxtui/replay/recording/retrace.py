@@ -1,10 +1,13 @@
 """Traces a call again with marks, and makes sure that it is still the same computation."""
 
+from dataclasses import replace
+
 from jaxtui.base import progress
 from jaxtui.base.text import error_line
 from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.jax_internals.hooks.second_trace import trace_again
-from jaxtui.jax_internals.ir.nodes import Program, Unreplayable
+from jaxtui.jax_internals.ir.nodes import Unreplayable
+from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.marking import marking
 from jaxtui.replay.recording.marks import LineMark
 from jaxtui.replay.recording.sameness import is_same_computation
@@ -16,9 +19,9 @@ _CHANGED = (
 )
 
 
-def marked_program(
-    launch: Launch, original: Program, library_at: tuple[str, int] | None = None
-) -> Program:
+def with_marks(
+    call: Replayable, launch: Launch, library_at: tuple[str, int] | None = None
+) -> Replayable:
     """Call this while the launch is on the stack. It may raise Unreplayable."""
     progress.stage("tracing it again")
     try:
@@ -31,8 +34,8 @@ def marked_program(
     if faults:
         raise faults[0]
     program = again.program()
-    if not is_same_computation(original, program):
+    if not is_same_computation(call.program, program):
         raise Unreplayable(_CHANGED)
     if not any(isinstance(probe, LineMark) for probe in program.probes()):
         raise Unreplayable("it is all library code, or its library keeps traces of its own")
-    return program
+    return replace(call, program=program)

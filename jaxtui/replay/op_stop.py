@@ -1,66 +1,112 @@
-"""The frames of a stop at a NaN: recorded ones if there are marks, with the operands added."""
+"""The stop at one operation of a replay: its line, the variables there, and its operands."""
 
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtui.analyses.nans.blame import Finding
-from jaxtui.analyses.nans.lane import lane_of
-from jaxtui.analyses.nans.search import Link
 from jaxtui.capture.stack.sources import globals_of, source_of
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.nodes import Op
 from jaxtui.jax_internals.ir.sites import SourceLine, is_jax_file
 from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.line_writer import device_of
-from jaxtui.replay.recording.marks import tags_of
+from jaxtui.replay.recording.marks import lines_of, tags_of
 from jaxtui.replay.recording.recorder import Focus, record
+from jaxtui.replay.recording.recording import Recording
+from jaxtui.replay.walker.machines import Machine
 from jaxtui.stops.arrays import HostCopy
 from jaxtui.stops.source import is_library
-from jaxtui.stops.stop import Frame, Stop
+from jaxtui.stops.stop import Frame, Stop, StopKind
 
 RESULT = "op_out"
 
 
-def recorded_stop(finding: Finding, link: Link, base: Stop) -> Stop | None:
-    if not (tags := tags_of(link.op.site)):
+@dataclass(frozen=True, eq=False)
+class SeenOp:
+    """One run of an operation, as an observer or a follower has seen it."""
+
+    op: Op
+    machine: Machine
+    iterations: tuple[int, ...]
+    operands: Sequence[Any] = ()
+    result: Any = None
+
+
+ChooseLanes = Callable[[Recording, int], tuple[int, ...]]
+"""Gets a position in a recording, and returns the `vmap` lanes that the stop is about."""
+
+
+def stop_at(
+    seen: SeenOp,
+    call: Replayable,
+    base: Stop,
+    choose_lanes: ChooseLanes = lambda recording, position: (),
+    known: dict[int, Any] | None = None,
+    why_unmarked: str = "",
+) -> Stop:
+    """`base` is the stop at the place of the call. `known` is as for `record`.
+
+    Only a call with marks gives variables, and a recording to step in.
+    """
+    stop = _recorded_stop(seen, call, base, choose_lanes, known)
+    if stop is None:
+        marked = lines_of(seen.op.site, call.program)[::-1]
+        stop = _bare_stop(seen, marked, base, why_unmarked or "the replay has no line for it")
+    return replace(
+        with_variables(_with_library_frames(stop, seen), _operands(seen)),
+        kind=StopKind.FINDING,
+        culprit=RESULT if seen.result is not None else None,
+        backward=seen.op.site.is_backward,
+        iterations=seen.iterations,
+    )
+
+
+def _recorded_stop(
+    seen: SeenOp,
+    call: Replayable,
+    base: Stop,
+    choose_lanes: ChooseLanes,
+    known: dict[int, Any] | None,
+) -> Stop | None:
+    if not (tags := tags_of(seen.op.site)):
         return None
-    focus = Focus(tags[-1], link.iterations, device=link.machine.device or 0)
-    recording = record(finding.call, focus, finding.tape.hand_over())
-    position = recording.position_of(link.op.site, link.iterations)
+    focus = Focus(tags[-1], seen.iterations, device=seen.machine.device or 0)
+    recording = record(call, focus, known)
+    position = recording.position_of(seen.op.site, seen.iterations)
     if position is None:
         return None
     stop = recording.timeline(base, position).moved_to(position)
     if stop.lanes is None:
         return stop
-    lane = lane_of(finding.links, link, recording, position)
-    if lane is None:
+    if not (lanes := choose_lanes(recording, position)):
         return stop.in_lane(None)
-    return replace(stop, lanes=replace(stop.lanes, matching=(lane,))).in_lane(lane)
+    return replace(stop, lanes=replace(stop.lanes, matching=tuple(sorted(lanes)))).in_lane(lanes[0])
 
 
-def bare_stop(link: Link, marked: Sequence[Frame], base: Stop, why: str) -> Stop:
+def _bare_stop(seen: SeenOp, marked: Sequence[Frame], base: Stop, why: str) -> Stop:
     """With no recording, the marks or else the equation's traceback still give the frames."""
-    places = [place for place in link.op.site.places if not is_hidden(place.filename)]
-    places = list(itertools.dropwhile(lambda place: place != link.op.site.line, places))
+    places = [place for place in seen.op.site.places if not is_hidden(place.filename)]
+    places = list(itertools.dropwhile(lambda place: place != seen.op.site.line, places))
     outer = [SourceLine(frame.filename, frame.lineno, frame.qualname) for frame in base.frames]
     inside = list(itertools.takewhile(lambda place: place not in outer, places))
     return replace(
         base,
         frames=(*(marked or map(_bare_frame, inside)), *base.frames),
         top=0 if inside else base.top,
-        device=device_of(link.machine) if link.machine.device is not None else base.device,
+        device=device_of(seen.machine) if seen.machine.device is not None else base.device,
         notices=(f"The variables inside the call are not shown: {why}.",) if inside else (),
     )
 
 
-def with_library_frames(stop: Stop, link: Link) -> Stop:
+def _with_library_frames(stop: Stop, seen: SeenOp) -> Stop:
     """Those between the user's line and the operation."""
-    line, place = link.op.site.line, stop.place
+    line, place = seen.op.site.line, stop.place
     if stop.top or line is None or (line.filename, line.lineno) != (place.filename, place.lineno):
         return stop
-    below = itertools.takewhile(lambda place: place != line, link.op.site.places)
+    below = itertools.takewhile(lambda place: place != line, seen.op.site.places)
     frames = tuple(_bare_frame(place) for place in below if _is_worth_a_frame(place))
     return _reframed(replace(stop, top=len(frames)), lambda old: (*frames, *old))
 
@@ -97,11 +143,11 @@ def _reframed(stop: Stop, change: Callable[[Sequence[Frame]], Iterable[Frame]]) 
     return replace(stop, frames=tuple(change(stop.frames)), lanes=lanes)
 
 
-def operands(link: Link) -> dict[str, Any]:
-    named = {f"op_in{i}": value for i, value in enumerate(link.operands)}
-    named |= {} if link.result is None else {RESULT: link.result}
+def _operands(seen: SeenOp) -> dict[str, Any]:
+    named = {f"op_in{i}": value for i, value in enumerate(seen.operands)}
+    named |= {} if seen.result is None else {RESULT: seen.result}
     return {
-        name: value if arrays.is_key(value) else link.machine.local(value).view(HostCopy)
+        name: value if arrays.is_key(value) else seen.machine.local(value).view(HostCopy)
         for name, value in named.items()
     }
 

@@ -1,0 +1,56 @@
+"""The rules of docs/architecture.md that import-linter cannot hold."""
+
+import ast
+import re
+import sys
+from collections import Counter
+
+from tests.support.manual import ROOT, blocks
+
+MODULES = {path: ast.parse(path.read_text()) for path in ROOT.glob("jaxtui/**/*.py")}
+CLASSES = [
+    node
+    for module in MODULES.values()
+    for node in module.body
+    if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+]
+
+
+def test_no_class_name_has_two_meanings():
+    assert [name for name, n in Counter(node.name for node in CLASSES).items() if n > 1] == []
+
+
+def test_each_package_and_each_shared_class_says_what_it_is_for():
+    nodes = [node for module in MODULES.values() for node in ast.walk(module)]
+    imported = {one.name for n in nodes if isinstance(n, ast.ImportFrom) for one in n.names}
+    assert [c.name for c in CLASSES if c.name in imported and not ast.get_docstring(c)] == []
+    packages = [path for path in MODULES if path.name == "__init__.py"]
+    assert [path for path in packages if not ast.get_docstring(MODULES[path])] == []
+
+
+def test_the_files_and_folders_that_the_page_names_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    paths = [f"{path}/" if path.is_dir() else str(path) for path in ROOT.glob("[jt]*/**/*")]
+    paths += [f"{ROOT}/{name}" for name in ("jaxtui/", "tests/", ".ci/mend_flax.py")]
+    named = re.findall(r"`([\w./]+(?:/|\.py))`", page)
+    assert len(named) > 40
+    assert [name for name in named if not any(p.endswith(f"/{name}") for p in paths)] == []
+
+
+def test_the_pages_analysis_is_a_folder_and_nothing_else(programs):
+    for _, code in blocks("py", "architecture.md"):
+        path = programs.folder / code.splitlines()[0].removeprefix("# ")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(code)
+    programs.write("""
+        def grow(total, factor):
+            total = total * factor
+            return total, None
+
+        print(jax.jit(lambda xs: jax.lax.scan(grow, 1.0, xs)[0])(jnp.full(9, 20.0)) > 0)
+    """)
+    main = "import jaxtui.analyses as a, jaxtui.cli as c; a.__path__.append('analyses'); c.main()"
+    command = [sys.executable, "-c", main, "run", "--large", "program.py"]
+    said = programs.run(command=command, typed=["p int(total), int(op_out)", "c"]).stdout
+    assert "program.py:4 in grow: over a million (iteration 4)" in said
+    assert "(160000, 3200000)" in said and said.endswith("True\n")
