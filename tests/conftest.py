@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import threading
 
 import jax
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 from jaxtui.base import faults
 from jaxtui.base.log import warn_once
+from jaxtui.engine.breakpoints import BREAKPOINTS
+from jaxtui.jax_internals.hooks import no_tracing
 from tests.support.programs import Programs
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -25,7 +28,7 @@ FACING_JAX = (
     "differential", "faithful_steps", "other_threads", "signals", "transparency",
 )  # fmt: skip
 # `make test-long` runs these.
-LONG = ("differential", "training_runs")
+LONG = ("demos", "differential", "training_runs")
 
 
 def pytest_configure(config):
@@ -73,6 +76,14 @@ def _no_settings_of_the_developer(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("JAXTUI_DIR", str(tmp_path / "jaxtui-dumps"))
     monkeypatch.setenv("JAXTUI_SOCKET_DIR", str(tmp_path / "sockets"))
+
+
+@pytest.fixture(autouse=True)
+def _no_breakpoints_of_earlier_tests(monkeypatch):
+    """What `b` does holds for the rest of the process."""
+    monkeypatch.setattr(BREAKPOINTS, "specs", [])
+    monkeypatch.setattr(BREAKPOINTS, "_rows", {})
+    monkeypatch.setattr(no_tracing, "_is_lifted", threading.Event())
 
 
 @pytest.fixture(autouse=True)

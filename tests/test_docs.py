@@ -1,7 +1,6 @@
 """The manual's examples run, and its tables keep up with the code."""
 
 import re
-import runpy
 import shutil
 
 import pytest
@@ -27,34 +26,11 @@ def test_every_command_and_key_is_in_the_manual():
     assert [n for n in [*BY_NAME, *labels] if not re.search(f"`{re.escape(n)}[` ]", page)] == []
 
 
-@pytest.mark.parametrize(
-    ("demo", "cause"),
-    [
-        ("train_nnx", "in __call__: nan in probs (hit 1"),
-        ("conditional_stop", "in descend: diverging (hit 3"),
-        ("vmap_lanes", "in normalize: nan in scaled (hit 1, lane 7"),
-        ("step_attention", "in forward"),
-        ("gradient_watch", "squared: nonfinite in grad (backward pass, hit 1"),
-    ],
-)
-def test_each_demo_stops_once(demo, cause):
-    with testing.collect_stops() as stops:
-        runpy.run_path(str(ROOT / "demos" / f"{demo}.py"), run_name="__main__")
-    assert [cause in stop.header for stop in stops] == [True]
-
-
 def test_numpy_alone_reads_a_dump_as_the_manual_says(programs):
     shutil.copy(FIXTURE, programs.folder / "nan.jaxtui")
     ((_, code),) = blocks("py", "dump-format.md")
     done = programs.run(code, "print(logs.dtype)")
     assert done.stdout.startswith("Stopped at") and done.stdout.endswith("bfloat16\n")
-
-
-def test_the_nan_hunt_finds_its_norm(programs):
-    demo = str(ROOT / "demos" / "nan_hunt.py")
-    done = programs.jaxtui("run", "--nans", demo, typed=["c"])
-    assert done.returncode == 0 and done.stdout.count("Stopped at") == 1
-    assert "(backward pass, hit 1, lane 7)\n-> 22          spread = jnp.linalg.norm" in done.stdout
 
 
 def test_every_public_name_and_variable_is_in_the_api_page():

@@ -1,6 +1,5 @@
 """`jaxtui.layers`: each module's output and gradient, with results unchanged."""
 
-import os
 import re
 
 import equinox as eqx
@@ -15,7 +14,6 @@ from jaxtui import testing
 from jaxtui.render.spans import plain
 from jaxtui.render.tables import layer_lines
 from tests.support.helpers import press
-from tests.support.programs import RUN
 from tests.support.transforms import OUTER
 
 X = jnp.ones((2, 4))
@@ -162,17 +160,6 @@ def test_devices_are_pooled():
     run = jax.jit(jax.shard_map(lambda x: Scale(2)(x), mesh=mesh, in_specs=spec, out_specs=spec))
     _, (stop,) = recorded(run, x)
     assert means(stop) == [("Scale", 2 * x.mean(), None)]
-
-
-@pytest.mark.parametrize(
-    ("options", "flag", "command", "row"),
-    [([], "--sow", "model", "f32[16,8,8,16]"), (["--layers"], "", "layers", " middle ")],
-)
-def test_the_demo_finds_the_dead_relu(programs, options, flag, command, row):
-    demo = f"{__file__}/../../../demos/dead_relu.py"
-    run = [*RUN, *options, os.path.normpath(demo), flag]
-    done = programs.run(command=run, typed=[command, "q"])
-    assert [row in line for line in done.stdout.splitlines() if line.endswith("dead")] == [True]
 
 
 def test_the_hooks_are_no_frames_of_the_dropin_call(programs):

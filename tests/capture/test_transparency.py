@@ -45,7 +45,7 @@ def said(capsys):
 
 
 # A solver holds many copies of its operator, each with five probes to compile.
-SOLVERS = ("gmres", "bicgstab", "odeint", "custom_root", "checkpointed loop")
+SOLVERS = ("gmres", "cg", "bicgstab", "odeint", "custom_root", "checkpointed loop")
 
 
 @pytest.mark.parametrize(

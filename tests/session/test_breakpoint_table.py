@@ -1,7 +1,6 @@
 """One breakpoint for each place; `clear`; and files that are edited while the program runs."""
 
 import re
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -155,10 +154,7 @@ def test_so_does_jaxs_under_jaxtui_run(programs):
     assert re.findall(r"^\d$", said, re.M) == ["1", "3"]
 
 
-def test_no_tracing_forbids_what_it_did_and_no_more(monkeypatch):
-    # An earlier `b` has lifted it for the rest of the process.
-    monkeypatch.setattr("jaxtui.jax_internals.hooks.no_tracing._is_lifted", threading.Event())
-
+def test_no_tracing_forbids_what_it_did_and_no_more():
     @jax.jit
     def step(x):
         jaxtui.breakpoint(x.sum() < 0)
