@@ -18,14 +18,14 @@ _bars: list["_ProgressBar"] = []
 class _ProgressBar:
     def __init__(self, title: str) -> None:
         self._title = title
-        self._due = time.monotonic() + _PATIENCE
+        self.due = time.monotonic() + _PATIENCE
         self._is_drawn = False
         self.stage, self.done, self.total = "", 0, 0
 
     def draw(self) -> None:
-        if time.monotonic() < self._due:
+        if time.monotonic() < self.due:
             return
-        self._due = time.monotonic() + _INTERVAL
+        self.due = time.monotonic() + _INTERVAL
         filled = min(_WIDTH * self.done // self.total, _WIDTH) if self.total else 0
         text = f"jaxtui: {'━' * filled}{'╌' * (_WIDTH - filled)} {self._title}: {self.stage}"
         self._is_drawn |= _write(text)
@@ -40,8 +40,11 @@ class _ProgressBar:
 
 
 @contextlib.contextmanager
-def shown(title: str) -> Iterator[None]:
+def shown(title: str, at_once: bool = False) -> Iterator[None]:
+    """If it is shown `at_once`, it takes the place of a bar that is drawn without a delay."""
     _bars.append(bar := _ProgressBar(title))
+    if at_once and _bar.value:
+        bar.due = min(_bar.value.due - _INTERVAL, bar.due)
     try:
         with _bar.set_to(bar):
             yield

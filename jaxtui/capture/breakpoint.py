@@ -15,7 +15,7 @@ from jaxtui.capture.stack.traced_stack import TracedStack
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.capture.token import Token
 from jaxtui.engine.triggers import STEP, Condition, Trigger
-from jaxtui.jax_internals.cache_keys import trace_anew
+from jaxtui.jax_internals.hooks.cache_keys import trace_anew
 from jaxtui.jax_internals.probes.probe import bind_probe
 from jaxtui.jax_internals.stack.callback import visible_frames
 from jaxtui.jax_internals.stack.tracing import is_jax_frame, is_staging, is_thrown_away

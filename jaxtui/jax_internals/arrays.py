@@ -92,6 +92,15 @@ def untraced(array: Any, why_not: str) -> Any:
     return missing(array, why_not) if value is None else value
 
 
+def beneath_vmap(array: Any) -> tuple[Any, tuple[int, ...]]:
+    """The array that eager `vmap` holds for a tracer, and the axis that each `vmap` has taken."""
+    axes = []
+    while is_tracer(array) and hasattr(array, "batch_dim"):
+        axes += [array.batch_dim] * (array.batch_dim is not None)
+        array = array.val
+    return array, tuple(axes[::-1])
+
+
 def wait_until_ready(array: Any) -> None:
     if why_unreadable(array) == "still being computed":
         try:

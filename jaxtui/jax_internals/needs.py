@@ -58,7 +58,10 @@ NAMES = {
         "sharding_impls": "SPMDAxisContext ShardingContext",
     },
     Part.REPLAYS: {
-        "callback": "io_callback_impl",
+        "api": "value_and_grad",
+        "array": "ArrayImpl._value",
+        "callback": "io_callback_impl pure_callback_impl",
+        "debugging": "debug_callback_impl",
         "core": "Literal Var eval_trace jaxprs_in_params new_jaxpr_eqn trace_state_clean",
         "lax.parallel": "psum_p",
         "pjit": "_pjit_call_impl_python",
@@ -71,7 +74,7 @@ _MODULES = {
     Part.STOPS: "collectives workbench stack.callback stack.tracing ir.provenance"
     " probes.host_call probes.lanes",
     Part.PROBES: "probes.aside probes.gradient_tap probes.probe",
-    Part.REPLAYS: "hooks.eager_trace hooks.second_trace hooks.old_pmap",
+    Part.REPLAYS: "hooks.eager_ops hooks.eager_trace hooks.leaving hooks.old_pmap",
 }
 _LOSSES = {
     Part.STOPS: "jaxtui is off, and jax.debug.breakpoint opens jdb where there is a terminal",

@@ -26,12 +26,16 @@ class Attempt:
 
 
 @contextmanager
-def replaying() -> Iterator[Attempt]:
+def replaying(is_interruptible: bool = False) -> Iterator[Attempt]:
     """A replay is free of the program's checks, and of ours. A failure ends the block, no more."""
     attempt = Attempt()
     try:
         with own_arithmetic(), muted(), unwatched():
             yield attempt
+    except KeyboardInterrupt:
+        if not is_interruptible:
+            raise
+        attempt.reason = "Ctrl-C has ended the replay"
     except Unreplayable as error:
         attempt.reason = str(error)
     except jax.errors.JaxRuntimeError as error:  # Out of memory, or a callback of the program's.

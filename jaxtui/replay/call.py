@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.jax_internals.ir.nodes import Program
 
@@ -19,9 +21,20 @@ class Replayable:
     output_name: Callable[[int], str]
     results: Sequence[Any] = ()
     """What it really returned, if that is still there."""
+    original_of: Callable[[Any], Any] = lambda array: array
+    """The program's own array, for an argument that is a copy of a donated one."""
+
+
+def handing_on(array: Any) -> Replayable:
+    """A call that only returns its argument, for a search that starts from a value."""
+    program = Program(
+        inputs=(0,), outputs=(0,), types=[jax.ShapeDtypeStruct(array.shape, array.dtype)]
+    )
+    return Replayable("eager code", program, [array], lambda _: "a value", lambda _: "a value")
 
 
 def replayable(launch: Launch) -> Replayable:
+    names = launch.argument_name, launch.output_name
     return Replayable(
-        launch.name, launch.program(), launch.arguments, launch.argument_name, launch.output_name
+        launch.name, launch.program(), launch.arguments, *names, original_of=launch.original_of
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxtui.capture.stack.callers import first_own
 from jaxtui.capture.stack.sources import globals_of, source_of
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.nodes import Op
@@ -92,12 +93,16 @@ def _bare_stop(seen: SeenOp, marked: Sequence[Frame], base: Stop, why: str) -> S
     places = list(itertools.dropwhile(lambda place: place != seen.op.site.line, places))
     outer = [SourceLine(frame.filename, frame.lineno, frame.qualname) for frame in base.frames]
     inside = list(itertools.takewhile(lambda place: place not in outer, places))
+    has_own = not all(is_library(place.filename) for place in inside)
+    frames = (*(marked or map(bare_frame, inside)), *base.frames)
     return replace(
         base,
-        frames=(*(marked or map(_bare_frame, inside)), *base.frames),
-        top=0 if inside else base.top,
+        frames=frames,
+        top=first_own(frames),
         device=device_of(seen.machine) if seen.machine.device is not None else base.device,
-        notices=(f"The variables inside the call are not shown: {why}.",) if inside else (),
+        notices=(f"The variables inside the call are not shown: {why}.",)
+        if has_own
+        else base.notices,
     )
 
 
@@ -107,7 +112,7 @@ def _with_library_frames(stop: Stop, seen: SeenOp) -> Stop:
     if stop.top or line is None or (line.filename, line.lineno) != (place.filename, place.lineno):
         return stop
     below = itertools.takewhile(lambda place: place != line, seen.op.site.places)
-    frames = tuple(_bare_frame(place) for place in below if _is_worth_a_frame(place))
+    frames = tuple(bare_frame(place) for place in below if _is_worth_a_frame(place))
     return _reframed(replace(stop, top=len(frames)), lambda old: (*frames, *old))
 
 
@@ -152,7 +157,7 @@ def _operands(seen: SeenOp) -> dict[str, Any]:
     }
 
 
-def _bare_frame(place: SourceLine) -> Frame:
+def bare_frame(place: SourceLine) -> Frame:
     filename = place.filename
     return Frame(
         filename, place.lineno, place.qualname, {}, globals_of(filename), source_of(filename),

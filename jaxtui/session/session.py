@@ -20,7 +20,8 @@ from jaxtui.engine.memory.memory import Memory
 from jaxtui.engine.resume import Quit, Resume, Step
 from jaxtui.frontends.front_end import FrontEnd
 from jaxtui.jax_internals import signals
-from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.launch_hook import unwatched
 from jaxtui.jax_internals.hooks.muting import muting
 from jaxtui.jax_internals.processes import this_process
 from jaxtui.jax_internals.shutdown import wait_for_callbacks
@@ -67,7 +68,8 @@ class Session:
         if signals.is_leaving(hit.origin.caller) or _ignores.value:
             return None
         try:
-            return self._take_turn(hit)
+            with unwatched():  # What a `repr` computes or prints at a stop is not the program's.
+                return self._take_turn(hit)
         except signals.Interrupted as interruption:
             self._chooser.close()
             error = interruption.__cause__ or interruption

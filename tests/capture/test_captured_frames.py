@@ -14,7 +14,7 @@ from jax import lax
 
 import jaxtui
 from jaxtui import testing
-from jaxtui.jax_internals.cache_keys import retrace_from_now_on
+from jaxtui.jax_internals.hooks.cache_keys import retrace_from_now_on
 from jaxtui.stops.arrays import Missing
 from tests.support.helpers import Talk, stops_of
 from tests.support.transforms import cube, once_in_while, sharded, with_custom_jvp, with_custom_vjp

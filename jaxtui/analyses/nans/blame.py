@@ -1,44 +1,57 @@
-"""Decides which step of a trail is to blame for a bad output, if any is."""
+"""Decides which step of a trail is to blame for a bad value, if any is."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+import itertools
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
-from jaxtui.analyses.nans import causes
+from jaxtui.analyses.nans import causes, wording
 from jaxtui.analyses.nans.dependence import MOVES
-from jaxtui.analyses.nans.search import Link, Trail, search
-from jaxtui.base import progress
-from jaxtui.jax_internals.ir.nodes import Program
+from jaxtui.analyses.nans.lineage import LINEAGE, KeptCall
+from jaxtui.analyses.nans.search import Choice, Link, Trail, link_at, search
+from jaxtui.jax_internals.arrays import is_usable
+from jaxtui.jax_internals.ir.nodes import While
 from jaxtui.replay.call import Replayable
-from jaxtui.replay.walker.cost import cost
+from jaxtui.replay.walker.decisions import Decider, Deciders
 from jaxtui.replay.walker.floats import first_bad
-from jaxtui.replay.walker.machines import Machine
-from jaxtui.replay.walker.tape import Tape
+from jaxtui.replay.walker.scene import Scene
 from jaxtui.stops.summary import Index
 
-Earlier = Callable[[Any, Program], tuple[Replayable, int] | None]
-"""The call that returned an array, and its position among the outputs, if that call was kept.
+_MAX_TESTS_FOLLOWED = 8
 
-It also gets the program that is being searched, which a call of the same function can use too.
-"""
+
+@dataclass(frozen=True, eq=False)
+class Hunt:
+    """A call that is being searched."""
+
+    call: Replayable
+    scene: Scene
+    kept: KeptCall | None = None
+    """Set if it is no longer on the stack."""
+    facts: object = None
+    """Those of its trace, if another call of that can use its program."""
+    is_loss_finite: bool | None = None
+    """Set if the bad values are gradients, and what was differentiated is known."""
 
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """Where one bad element of an output has come from."""
+    """Where one bad element has come from."""
 
-    output: int
-    index: Index
     trail: Trail
     blamed: Link | None
     """None if it came with the argument."""
-    call: Replayable
-    """The one in which the trail ends."""
-    tape: Tape
-    carried_in: int | None = None
-    """The argument that the trail leads through, if that is an earlier call."""
+    hunt: Hunt
+    """That of the call with the blamed operation."""
+    entry: tuple[int, Index] | None = None
+    """The element of the first call's arguments that the trail leads through."""
+    root: KeptCall | None = None
+    """The call in which the trail ends, if that is a kept one."""
+    failed_test: str | None = None
+    """Set if a library has chosen the NaN, to report a failure. Empty if its test is not known."""
+    output: int = 0
+    index: Index = ()
 
     @property
     def links(self) -> list[Link]:
@@ -57,85 +70,170 @@ class Finding:
 
     @property
     def is_passing_through(self) -> bool:
-        """The value was put there, as a mask or a missing entry is, and nothing was made of it."""
-        trail = self.trail
-        if trail.end not in ("argument", "constant", "builtin constant"):
+        """The value was put there, as a mask or a gap in data is, and has kept to itself."""
+        trail, links = self.trail, self.trail.links
+        if trail.source is None or self.failed_test is not None:
             return False
-        is_nan = any(link.is_nan for link in trail.links)
-        if trail.end == "builtin constant" or (trail.end == "constant" and not is_nan):
-            return not is_nan
-        return all(link.op.name in MOVES for link in trail.links)
+        if all(link.op.name in MOVES for link in links):
+            return True
+        if not any(link.is_nan for link in links):
+            return trail.end == "constant"
+        is_gap = bool(np.isfinite(trail.source).any() or trail.choice)
+        return (is_gap and not trail.is_accumulated) and not any(
+            link.spreads or link.is_turning or link.op.site.is_backward for link in links
+        )
 
 
-@dataclass
-class Verdict:
-    """What a replay says of a call's bad outputs: the first harmful one, or why none is."""
-
-    finding: Finding | None = None
-    harmless: list[Finding] = field(default_factory=list)
-    clean: list[int] = field(default_factory=list)
-    """The bad outputs that are not bad in the replay."""
-
-
-def judge(call: Replayable, bad: Mapping[int, Index], infs: bool, earlier: Earlier) -> Verdict:
-    """`bad` has an element of each output in question."""
-    progress.stage("replaying the call", cost(call.program))
-    program, verdict = call.program, Verdict()
-    tape = Tape(program, call.arguments, Machine())
-    # The loss comes before its gradients, and they before the parameters.
-    for output in sorted(
-        bad, key=lambda output: program.producers.get(program.outputs[output], -1)
-    ):
-        indices = _elements(np.asarray(tape.output(output)), bad[output], infs)
-        findings = (_finding(call, tape, output, index, earlier) for index in indices)
-        for finding in findings:
-            if not finding.is_passing_through:
-                return replace(verdict, finding=finding)
-        if indices:
-            verdict.harmless.append(finding)
-        else:
-            verdict.clean.append(output)
-    return verdict
+def find(hunt: Hunt, scene: Scene, slot: int, index: Index, depth: int = 0) -> Finding:
+    """Follow an element of any scene of the call, also into the calls before it."""
+    trail = _leg(hunt, scene, slot, index)
+    if hunt.is_loss_finite is not None:
+        trail.is_loss_finite = hunt.is_loss_finite
+    entry = (trail.argument.operand, trail.argument.index) if trail.argument else None
+    last, hunts = hunt, {hunt.kept: hunt}
+    while found := _earlier(trail, last, hunt):
+        last, more = found
+        hunts[last.kept] = last
+        trail = trail.continued_by(more)
+    trail = _with_scalar_as_constant(trail, last)
+    if depth < _MAX_TESTS_FOLLOWED and (behind := _behind_constant(trail, last, depth + 1)):
+        trail = trail.continued_by(behind.trail)
+        entry = entry or (behind.entry if last is hunt else None)
+        return replace(behind, trail=trail, entry=entry)
+    failed_test = None
+    if _is_failure(trail):
+        trail, failed_test = _ending_at_its_choice(trail, last)
+    blamed = trail.links[-1] if failed_test is not None else _blamed(trail, hunt)
+    where = hunts[blamed.kept] if blamed else hunt
+    return Finding(trail, blamed, where, entry, last.kept, failed_test)
 
 
-def _elements(contents: Any, known: Index, infs: bool) -> list[Index]:
-    """The element that the program got, and a few others in case that one is harmless."""
-    is_bad = np.isnan(contents) | (np.isinf(contents) if infs else False)
-    flat = np.flatnonzero(is_bad)
-    spread = flat[np.linspace(0, flat.size - 1, min(flat.size, 8)).astype(int)]
-    others = [tuple(map(int, np.unravel_index(position, contents.shape))) for position in spread]
-    return list(dict.fromkeys([*([known] if is_bad[known] else []), *others]))
+def tested_nan(hunt: Hunt, deciders: Deciders, depth: int = 0) -> tuple[Finding, Decider] | None:
+    """A NaN that one of these tests has met. Far from the result, a gap in data does not count."""
+    followed = 0
+    for test in deciders:
+        for slot in test.op.inputs:
+            if (at := first_bad(test.scene.local(slot), infs_too=False)) is None:
+                continue
+            finding = find(hunt, test.scene, slot, at, depth)
+            if test.is_direct or not finding.is_passing_through:
+                return finding, test
+            if (followed := followed + 1) == _MAX_TESTS_FOLLOWED:
+                return None
+    return None
 
 
-def _finding(call: Replayable, tape: Tape, output: int, index: Index, earlier: Earlier) -> Finding:
-    trail, first = search(tape, output, index), call
-    argument = trail.argument.operand if trail.argument else None
-    while trail.argument and (
-        found := earlier(call.arguments[trail.argument.operand], first.program)
-    ):
-        before = Tape(found[0].program, found[0].arguments, Machine())
-        if np.isfinite(np.asarray(before.output(found[1]))[trail.argument.index]):
-            break
-        call, tape, more = found[0], before, search(before, found[1], trail.argument.index)
-        is_spoilt = first_bad(np.asarray(tape.output(0))) is not None
-        trail = Trail(trail.links + more.links, more.end, more.argument, is_spoilt)
-    carried_in = None if call is first else argument
-    return Finding(output, index, trail, _blamed(trail, call), call, tape, carried_in)
+def _leg(hunt: Hunt, scene: Scene, slot: int, index: Index) -> Trail:
+    trail = search(scene, slot, index)
+    trail.links = [replace(link, kept=hunt.kept) for link in trail.links]
+    return trail
 
 
-def _blamed(trail: Trail, call: Replayable) -> Link | None:
+def _earlier(trail: Trail, hunt: Hunt, first: Hunt) -> tuple[Hunt, Trail] | None:
+    """The trail in the call that has returned the argument or the constant at which it ends."""
+    if trail.argument:
+        given = hunt.call.arguments[trail.argument.operand]
+        array, index = hunt.call.original_of(given), trail.argument.index
+    elif trail.constant is not None:
+        array, index = trail.constant
+    else:
+        return None
+    if (found := LINEAGE.makers.get(array)) is None:
+        return None
+    kept, output = found
+    is_alike = kept.facts is not None and kept.facts is first.facts
+    call = kept.replayable(first.call.program if is_alike else None) if kept.replayable else None
+    skips = call is None or not all(
+        is_usable(x) for x in call.arguments if isinstance(x, jax.Array)
+    )
+    if skips and not (kept.first and kept.first.replayable):
+        return None
+    if skips or call is None:
+        kept = kept.root
+        assert kept.replayable
+        call = kept.replayable(None)
+        output = kept.first_bad_output
+    before = Hunt(call, Scene.of(call.program, call.arguments), kept)
+    contents = before.scene.local(slot := call.program.outputs[output])
+    at = first_bad(contents) if skips else None if np.isfinite(contents[index]) else index
+    if at is None:
+        return None
+    more = _leg(before, before.scene, slot, at)
+    more.skips = skips
+    if kept.is_half and first.is_loss_finite is None and more.is_loss_finite is None:
+        more.is_loss_finite = first_bad(np.asarray(before.scene.tape.output(0))) is None
+    return before, more
+
+
+def _with_scalar_as_constant(trail: Trail, hunt: Hunt) -> Trail:
+    """An eager operation gets `jnp.nan` as an argument."""
+    if not (trail.argument and hunt.kept and hunt.kept.site):
+        return trail
+    given = hunt.call.arguments[trail.argument.operand]
+    if np.ndim(given) or isinstance(given, jax.Array):
+        return trail
+    return replace(trail, end="constant", argument=None, constant_site=hunt.kept.site)
+
+
+def _behind_constant(trail: Trail, hunt: Hunt, depth: int) -> Finding | None:
+    """A constant may only report a NaN: it is chosen for one, or is left by a loop that met one."""
+    if trail.end != "constant" or trail.source is None or trail.source.ndim:
+        return None
+    found = None
+    if trail.choice and np.isnan(trail.source):
+        found = tested_nan(hunt, _deciders_of(trail.choice), depth)
+    elif (loop := trail.left_by) and isinstance(loop.op, While):
+        is_librarys = trail.constant_site and trail.constant_site.is_in_library
+        if is_librarys and any(link.is_turning for link in trail.links):
+            test = loop.scene.in_last_test(loop.op)
+            found = tested_nan(hunt, Deciders(test, test.program.outputs, False), depth)
+    return found[0] if found else None
+
+
+def _deciders_of(choice: Choice) -> Deciders:
+    scene, slot = choice.run.scene, choice.run.op.inputs[0]
+    which = scene.local(slot)
+    outcome = bool(which[choice.index] if which.ndim else which)
+    return Deciders(scene, [slot], outcome, far=False)
+
+
+def _is_failure(trail: Trail) -> bool:
+    """A user's own `where(missing, nan, x)` marks a gap. A library's says that it has given up."""
+    site, source = trail.constant_site, trail.source
+    if not (trail.end == "constant" and trail.choice and site and source is not None):
+        return False
+    return site.is_in_library and not source.ndim and bool(np.isnan(source))
+
+
+def _ending_at_its_choice(trail: Trail, hunt: Hunt) -> tuple[Trail, str]:
+    choice = trail.choice
+    assert choice is not None
+    test = wording.most_telling(_deciders_of(choice))
+    link = replace(link_at(choice.run, choice.index, choice.machine), kept=hunt.kept)
+    link = replace(link, operands=test.scene.operands(test.op) if test else link.operands)
+    later = list(itertools.takewhile(lambda one: one.op is not link.op, trail.links))
+    while later and later[-1].op.name in MOVES and later[-1].program is not link.program:
+        later.pop()  # These make the constant, inside the branch.
+    return replace(trail, links=[*later, link]), wording.test(test) if test else ""
+
+
+def _blamed(trail: Trail, hunt: Hunt) -> Link | None:
     links = trail.links[::-1]
     first_nan = next((link for link in links if link.is_nan), None)
-    if trail.argument:
-        came_as = np.asarray(call.arguments[trail.argument.operand])[trail.argument.index]
-        if not np.isnan(came_as):
-            return first_nan
-        # A missing value that `where` keeps out of the loss is not to blame. Its gradient is.
-        backward = next((link for link in links if link.op.site.is_backward), None)
-        is_masked = backward and backward.has_dropped_gradient and not trail.spoils_the_loss
-        return backward if is_masked else None
-    if trail.end in ("made", "whole"):
+    if trail.source is None:
         # `log(mask)` is a mask too.
         is_mask = links[0].op.name == "log" and first_nan and causes.is_masked_row(first_nan)
         return first_nan if is_mask else links[0]
-    return first_nan or next(iter(links), None)
+    if first_nan and first_nan.is_turning:  # It came as an inf.
+        return first_nan
+    if first_nan is None:
+        return None if trail.argument else next(iter(links), None)
+    # A missing value that is kept out of the loss is not to blame. Its gradient is.
+    backward = next((link for link in links if link.op.site.is_backward), None)
+    is_masked = backward and (trail.is_loss_finite or backward.has_dropped_gradient)
+    if is_masked and not trail.spoils_the_loss:
+        return backward
+    spread = next((link for link in links if link.spreads), None)
+    if spread and spread.kept:
+        return spread
+    return None if trail.argument and not hunt.kept else first_nan

@@ -12,6 +12,10 @@ _WHERE = (
     "`where` drops this value but not its gradient, which is 0 × NaN or 0 × inf. Make the operand"
     " safe first: `safe = jnp.where(ok, x, 1.0)`, then `jnp.where(ok, f(safe), 0.0)`."
 )
+_MISSING = (
+    "A mask or a `where` drops this missing value from the loss but not from its gradient, which"
+    " is 0 × NaN. Fill the gaps before they are used: `x = jnp.where(jnp.isnan(x), 0, x)`."
+)
 _ROOT = "The gradient of {} is infinite at zero. Add a small number under the root: `{}`."
 _ROOTS = {
     "norm": "jnp.sqrt(jnp.sum(x**2) + 1e-12)",
@@ -74,7 +78,7 @@ def hint(blamed: Link, links: Sequence[Link]) -> str:
     backward = next((link for link in links if link.op.site.is_backward), None)
     if backward and (found := _of_gradient(blamed, backward)):
         return found
-    if blamed.result is None:  # It only hands on a constant, so its own ways to fail do not apply.
+    if not blamed.is_turning:  # It only hands on a constant, so its own ways to fail do not apply.
         return ""
     return _of_undefined(blamed) or _of_overflow(blamed)
 
@@ -87,6 +91,8 @@ def _of_gradient(blamed: Link, backward: Link) -> str:
     root = _part_of(blamed, *_ROOTS) or "sqrt"
     if is_root and root != "sqrt":
         return _ROOT.format(f"`{root}`", _ROOTS[root])
+    if blamed is backward and not blamed.is_turning:
+        return _MISSING
     if backward.has_dropped_gradient:
         return _WHERE
     # JAX inlines these, so only the operand of their rsqrt(1 - x**2) gives them away.

@@ -1,88 +1,72 @@
-"""Checks each call's outputs, and stops where a new NaN was born."""
+"""Checks each call's outputs and errors, and stops where a new NaN was born."""
 
 import functools
 import weakref
-from collections import Counter, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxtui.analyses.nans.blame import Finding
-from jaxtui.analyses.nans.explain import Suspect, explain
+from jaxtui.analyses.nans.explain import Search, Settle, Suspect, explain, explain_error
+from jaxtui.analyses.nans.failure import FailedCheck, behind_callback
+from jaxtui.analyses.nans.history import CallHistory
+from jaxtui.analyses.nans.lineage import LINEAGE, ByArray, KeptCall
 from jaxtui.analyses.nans.outputs import Bad, bad_elements, word_for
 from jaxtui.analyses.nans.report import Report
 from jaxtui.base import progress
-from jaxtui.base.log import warn
+from jaxtui.base.text import shorten
 from jaxtui.capture.finished import show_finished
 from jaxtui.capture.stack.callers import stop_in_callers
 from jaxtui.engine.breakpoints import BREAKPOINTS, Breakpoint
 from jaxtui.engine.triggers import Trigger
+from jaxtui.jax_internals.hooks import leaving
 from jaxtui.jax_internals.hooks.launch import Launch, is_forward_half
+from jaxtui.jax_internals.hooks.second_trace import keep_repeatable
 from jaxtui.jax_internals.ir.nodes import Program
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.call import replayable as _replayable
+from jaxtui.stops.stop import Stop
 
 NAN_TRIGGER = Trigger(on_device="a NaN is born", kind="finding")
-
-
-@dataclass
-class CallHistory:
-    """What the checker has learnt from one function's earlier calls, so as not to stop again."""
-
-    harmless_outputs: set[int] = field(default_factory=set)
-    harmless_inputs: set[int] = field(default_factory=set)
-    """Their NaNs and infs were not what the last reported NaN was carried in by."""
-    breakpoint: Breakpoint | None = None
-
-
-@dataclass(frozen=True)
-class _EarlierCall:
-    launch: Launch
-    results: Sequence["weakref.ref[Any]"]
 
 
 class NanChecker:
     """Looks at each call's outputs, and has a NaN explained unless it has stopped for it before."""
 
-    def __init__(self, infs: bool) -> None:
-        self._infs = infs
+    def __init__(self, infs: bool = False, is_strict: bool = False) -> None:
+        """If it `is_strict`, a NaN that is handled or passed on is a stop too."""
+        self.infs, self.is_strict = infs, is_strict
+        self.show_tested: Callable[[Sequence[Any], str], bool] = lambda flags, outcome: False
+        """Stops at a NaN that eager code has tested to make one of these flags, if there is one."""
+        self.unthrown: ByArray[tuple[Launch, int, int]] = ByArray()
+        """The true flags of `checkify`, each with its call, the call's number and its position."""
         self._calls: Counter[str] = Counter()
         self._histories: weakref.WeakKeyDictionary[object, CallHistory] = (
             weakref.WeakKeyDictionary()
         )
         self._has_reported = False
-        # A NaN may be made of the inf that the call before returned, or of a residual.
-        self._made_inf: deque[_EarlierCall] = deque(maxlen=1)
-        self._halves: deque[_EarlierCall] = deque(maxlen=64)
 
     def check(self, launch: Launch, results: Sequence[Any]) -> None:
         number = self.count(launch.name)
+        if failure := launch.answers.failure:
+            self.look_into_error(launch, number, behind_callback, failure.message)
+            return
         try:
             bad = bad_elements(results)
         except jax.errors.JaxRuntimeError:
             return  # The program meets it when it reads the results.
-        self._forget_the_dead()
-        if not bad:
-            return
-        launch.keep_arguments()
-        kept = _EarlierCall(launch, [_weak(result) for result in results])
-        if is_forward_half():
-            self._halves.append(kept)
-            return
-        history = self._histories.setdefault(launch.facts, CallHistory())
-        suspect = Suspect(
-            launch.name,
-            {launch.argument_name(i): array for i, array in enumerate(launch.given)},
-            {output: (launch.output_name(output), results[output]) for output in bad},
-            lambda: replace(_replayable(launch), results=results),
-            launch,
-            functools.partial(self._earlier, launch),
-        )
-        is_looked_into = self.look_into(suspect, number, bad, launch.given, results, history)
-        if not (is_looked_into or all(is_nan for _, is_nan in bad.values())):
-            self._made_inf.append(kept)
+        LINEAGE.makers.forget_the_dead()
+        has_stopped = bool(bad) and self._check_bad(launch, number, results, bad)
+        if launch.facts.has_checks and not has_stopped:
+            self.unthrown.forget_the_dead()
+            for position, flag in enumerate(results):
+                if flag.dtype == bool and np.asarray(flag).any():
+                    launch.keep_arguments()
+                    keep_repeatable(launch)
+                    self.unthrown.set(flag, (launch, number, position))
 
     def look_into(
         self,
@@ -93,76 +77,115 @@ class NanChecker:
         results: Sequence[Any],
         history: CallHistory,
     ) -> bool:
-        """Stop if there is a reason to. Return whether that took a replay to tell."""
-        if not (wanted := self._worth_a_replay(bad, arguments, history)):
+        """Stop if there is a reason to. Return whether the user has been told of these NaNs."""
+        wanted = {at: element for at, element in bad.items() if element[1] or self.infs}
+        originals = list(map(suspect.launch.original_of, arguments) if suspect.launch else ())
+        if history.breakpoint and not history.breakpoint.is_enabled:
+            return True
+        if not any(map(LINEAGE.has_news, originals)):
+            wanted = {
+                at: element
+                for at, element in wanted.items()
+                if not history.is_harmless(at, results, arguments)
+            }
+            if wanted and self._is_old_news(arguments, history):
+                return True
+        if not wanted:
             return False
         base = stop_in_callers(results, suspect.launch.copies if suspect.launch else ())
         base = replace(base, context=(f"call {number} of {suspect.name}",))
-        with progress.shown(f"{word_for(wanted)} in {suspect.name}"):
-            settle = functools.partial(_settle, suspect, history)
-            found = explain(suspect, wanted, base, self._infs, settle)
+        settle = functools.partial(history.settle, suspect.name, suspect.outputs, arguments)
+        if found := self.search(suspect, wanted, base, settle):
+            innocent = bad_elements(arguments) if found.origin.operation else ()
+            finding = found.finding
+            carried_in = finding.entry[0] if finding and finding.entry and finding.root else None
+            history.harmless_inputs = {i for i in innocent if i != carried_in}
+            history.breakpoint = self.show(found)
+        return found is not None
+
+    def look_into_error(self, launch: Launch, number: int, search: Search, message: str) -> None:
+        history = self._histories.setdefault(launch.facts, CallHistory())
+        if history.breakpoint and not history.breakpoint.is_enabled:
+            return
+
+        def instead(check: FailedCheck) -> bool:
+            flags = [launch.original_of(launch.given[at]) for at in check.tested_arguments]
+            return self.show_tested(flags, suspect.outcome)
+
+        suspect = replace(_suspect(launch, (), {}), outcome=raising(message))
+        base = stop_in_callers((), launch.copies)
+        base = replace(base, context=(f"call {number} of {launch.name}",))
+        with progress.shown(f"error in {launch.name}"):
+            found = explain_error(suspect, search, base, instead)
         if found:
-            self._show(found, history, arguments)
-        return True
+            history.breakpoint = self.show(found)
+
+    def search(self, suspect: Suspect, bad: Bad, base: Stop, settle: Settle) -> Report | None:
+        with progress.shown(f"{word_for(bad)} in {suspect.name}"):
+            return explain(suspect, bad, base, self.infs, None if self.is_strict else settle)
+
+    def show(self, found: Report) -> Breakpoint:
+        self._has_reported = True
+        if found.finding and found.finding.root:
+            found.finding.root.root.is_told = True
+        place = found.stop.place
+        show_finished(found.stop, NAN_TRIGGER)
+        return BREAKPOINTS.at(place.filename, place.lineno, NAN_TRIGGER)
 
     def count(self, name: str) -> int:
         self._calls[name] += 1
         return self._calls[name] - 1
 
-    def _worth_a_replay(self, bad: Bad, arguments: Sequence[Any], history: CallHistory) -> Bad:
-        wanted = {
-            output: element
-            for output, element in bad.items()
-            if (element[1] or self._infs) and output not in history.harmless_outputs
-        }
-        if not wanted or (history.breakpoint and not history.breakpoint.is_enabled):
-            return {}
-        if not self._has_reported:
-            return wanted
-        # Until this function has been reported, an inf in its arguments may well be a mask.
-        counts_inf = self._infs or history.breakpoint is not None
-        spoilt = {i for i, (_, is_nan) in bad_elements(arguments).items() if is_nan or counts_inf}
-        return {} if spoilt - history.harmless_inputs else wanted
-
-    def _show(self, found: Report, history: CallHistory, arguments: Sequence[Any]) -> None:
-        self._has_reported = True
-        innocent = bad_elements(arguments) if found.origin.operation else ()
-        history.harmless_inputs = {i for i in innocent if i != found.carried_in}
-        place = found.stop.place
-        history.breakpoint = BREAKPOINTS.at(place.filename, place.lineno, NAN_TRIGGER)
-        show_finished(found.stop, NAN_TRIGGER)
-
-    def _earlier(
-        self, launch: Launch, array: Any, program: Program
-    ) -> tuple[Replayable, int] | None:
-        calls = *self._halves, *self._made_inf
-        for user in (launch, *(kept.launch for kept in calls)):
-            array = user.original_of(array)
-        for kept in calls:
-            for position, result in enumerate(kept.results):
-                if result() is array:
-                    call = _replayable(kept.launch)
-                    # An `io_callback` answered that call in its own way.
-                    is_alike = kept.launch.facts is launch.facts and not launch.facts.has_io
-                    return replace(call, program=program) if is_alike else call, position
-        return None
-
-    def _forget_the_dead(self) -> None:
-        for queue in (self._halves, self._made_inf):
-            for kept in [k for k in queue if all(result() is None for result in k.results)]:
-                queue.remove(kept)
-
-
-def _settle(suspect: Suspect, history: CallHistory, harmless: Sequence[Finding]) -> None:
-    """An output that holds a NaN by design would cost a replay at every call."""
-    history.harmless_outputs.update(finding.output for finding in harmless)
-    if names := [suspect.outputs[finding.output][0] for finding in harmless]:
-        listed = ", ".join(names[:3]) + (", …" if names[3:] else "")
-        warn(
-            f"{suspect.name} only passes on a NaN or an inf, from an argument or a constant, in"
-            f" {listed}. That is no longer checked; its other outputs are."
+    def _check_bad(self, launch: Launch, number: int, results: Sequence[Any], bad: Bad) -> bool:
+        """Keep the call for a later trail, unless that is of no use. Return whether it was told."""
+        launch.keep_arguments()
+        has_nan = any(is_nan for _, is_nan in bad.values())
+        kept = KeptCall(
+            functools.partial(_replayable_with, launch),
+            has_nan,
+            facts=launch.facts,
+            first_bad_output=next(iter(bad)),
         )
+        # Eager differentiation launches a call in two halves. What they return may be discarded.
+        if is_forward_half() or (launch.site.is_backward and leaving.is_in_grad()):
+            kept.is_half = True
+            LINEAGE.keep(kept, ((at, results[at]) for at in bad))
+            return False
+        history = self._histories.setdefault(launch.facts, CallHistory())
+        suspect = _suspect(launch, results, bad)
+        is_told = self.look_into(suspect, number, bad, launch.given, results, history)
+        kept.is_told = is_told or any(at in history.handled for at in bad)
+        if is_told:
+            kept.replayable = None
+        # Gaps that were passed on are data to the next call.
+        outputs = [at for at, (_, is_nan) in bad.items() if kept.is_told or not is_nan]
+        if outputs:
+            LINEAGE.keep(kept, ((at, results[at]) for at in outputs))
+        return is_told
+
+    def _is_old_news(self, arguments: Sequence[Any], history: CallHistory) -> bool:
+        if not self._has_reported:
+            return False
+        # Until this function has been reported, an inf in its arguments may well be a mask.
+        counts_inf = self.infs or history.breakpoint is not None
+        spoilt = {i for i, (_, is_nan) in bad_elements(arguments).items() if is_nan or counts_inf}
+        return bool(spoilt - history.harmless_inputs)
 
 
-def _weak(array: Any) -> Any:
-    return weakref.ref(array) if hasattr(type(array), "__weakref__") else lambda: None
+def raising(message: str) -> str:
+    return f"As a result the program raises {shorten(message.lstrip('_'), 300).rstrip('.')}."
+
+
+def _suspect(launch: Launch, results: Sequence[Any], bad: Bad) -> Suspect:
+    return Suspect(
+        launch.name,
+        {launch.argument_name(i): array for i, array in enumerate(launch.given)},
+        {output: (launch.output_name(output), results[output]) for output in bad},
+        lambda: replace(_replayable(launch), results=results),
+        launch,
+    )
+
+
+def _replayable_with(launch: Launch, program: Program | None) -> Replayable:
+    call = _replayable(launch)
+    return replace(call, program=program) if program else call

@@ -30,6 +30,11 @@ MOVES = {
     "transpose", "unstack",
 }  # fmt: skip
 """These only carry a value from one place to another."""
+_ON_MATRICES = {
+    "cholesky", "eig", "eigh", "geqrf", "hessenberg", "householder_product", "lu", "qr", "schur",
+    "svd", "triangular_solve", "tridiagonal",
+}  # fmt: skip
+"""All but the last two axes of their operands are a batch."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,14 @@ class Dependence:
     """None if the operation made the value out of finite ones."""
     terms: tuple[Any, ...] = ()
     """The numbers that met, if single ones did."""
+    is_guess: bool = False
 
 
 def depend(op: Op, values: Sequence[Any], result: int, index: Index, on: Machine) -> Dependence:
     rule = _elementwise if op.name in ELEMENTWISE else _RULES.get(op.name)
     found = rule and rule(op, [on.local(value) for value in values], index)
     if found is None:
-        return Dependence(_by_experiment(op, values, result, index, on))
+        return _by_experiment(op, values, result, index, on)
     terms = [on.local(values[operand])[at] for operand, at in found]
     for test in (np.isnan, np.isinf):
         bad = [place for place, x in zip(found, terms, strict=True) if is_float(x) and test(x)]
@@ -139,14 +145,15 @@ def _filled(fixed: dict[int, int], free: Sequence[int], at: Index) -> Index:
 
 def _by_experiment(
     op: Op, values: Sequence[Any], result: int, index: Index, on: Machine
-) -> Element | None:
+) -> Dependence:
     """For any operation: heal its bad operands, and bisect for the one that it takes to relapse."""
     arrays = {i: np.asarray(value) for i, value in enumerate(values) if is_float(value)}
+    whole = on.whole_index(index)
     suspects = [
         (operand, flat)
         for test in (np.isnan, np.isinf)
         for operand, array in arrays.items()
-        if (flat := np.flatnonzero(test(array))).size
+        if (flat := np.flatnonzero(_in_its_problem(op, test(array), whole))).size
     ]
     total = sum(flat.size for _, flat in suspects)
 
@@ -160,16 +167,31 @@ def _by_experiment(
         ]
         return not np.isfinite(on.local(on.apply(op, given)[result])[index])
 
-    # What a callback or a solver makes of healed values tells nothing, and takes long.
-    if not total or (not op.is_opaque and is_bad_with(0)):
-        return None
-    low, high = 0, 1 if op.is_opaque else total
+    # What a callback or a solver makes of healed values tells nothing, and takes long. Nor does a
+    # result that stays bad, since ones can make a matrix indefinite: unless values are only moved.
+    is_inconclusive = bool(total) and (op.is_opaque or is_bad_with(0))
+    if not total or (is_inconclusive and op.name in MOVES):
+        return Dependence(None)
+    low, high = 0, 1 if is_inconclusive else total
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if is_bad_with(middle) else (middle, high)
     for operand, flat in suspects:
         if low < flat.size:
             machine, at = on.split_index(unravel(int(flat[low]), arrays[operand].shape))
-            return Element(operand, at, machine)
+            return Dependence(Element(operand, at, machine), is_guess=is_inconclusive)
         low -= flat.size
-    return None
+    return Dependence(None)
+
+
+def _in_its_problem(op: Op, bad: Array, index: Index) -> Array:
+    """Of a batch of matrices, only the one that this element of the result is made of counts."""
+    if op.name in _ON_MATRICES:
+        at = index[: bad.ndim - 2]
+    elif op.is_opaque and "(vmap)" in op.site.scopes and index and bad.shape[:1] > index[:1]:
+        at = index[:1] if bad[index[0]].any() else ()
+    else:
+        return bad
+    only = np.zeros_like(bad)
+    only[at] = bad[at]
+    return only

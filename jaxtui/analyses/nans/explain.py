@@ -1,14 +1,16 @@
-"""Replays a call with bad outputs, and ends in a report whether that finds an origin or not."""
+"""Replays a call that has gone wrong, and ends in a report whether that finds an origin or not."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtui.analyses.nans import report
-from jaxtui.analyses.nans.blame import Earlier, Finding, judge
+from jaxtui.analyses.nans import report, wording
+from jaxtui.analyses.nans.blame import Finding, Hunt
+from jaxtui.analyses.nans.failure import FailedCheck
+from jaxtui.analyses.nans.lineage import KeptCall
 from jaxtui.analyses.nans.outputs import Bad, word_for
 from jaxtui.analyses.nans.report import Report
+from jaxtui.analyses.nans.verdict import Verdict, judge
 from jaxtui.base import progress
 from jaxtui.base.text import printable
 from jaxtui.jax_internals.hooks.launch import Launch
@@ -16,6 +18,7 @@ from jaxtui.replay.attempt import replaying
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.eager_run import EagerRun
 from jaxtui.replay.recording.retrace import with_marks
+from jaxtui.replay.walker.scene import Scene
 from jaxtui.stops.stop import Stop
 
 _CLEAN = (
@@ -23,15 +26,14 @@ _CLEAN = (
     " fusion of operations changes their rounding: look for a difference that may come out just"
     " below zero, as in sqrt(a * b - c)."
 )
-
-
-Settle = Callable[[Sequence[Finding]], None]
-"""Takes note of outputs that only pass a NaN on. Without one, those are reported too."""
+Settle = Callable[[Verdict], None]
+"""Takes note of NaNs that are handled, or only passed on. Without one, those are reported too."""
+Search = Callable[[Hunt], Finding | FailedCheck | None]
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """A call that has returned a NaN or an inf."""
+    """A call that has returned a NaN or an inf, or has raised."""
 
     name: str
     inputs: Mapping[str, Any]
@@ -39,29 +41,44 @@ class Suspect:
     """The bad ones by position, with their names."""
     replayable: Callable[[], Replayable]
     launch: Launch | None = None
-    """None if it ran eagerly, and so has its marks already."""
-    earlier: Earlier = lambda array, marked: None
+    """None if it ran eagerly, and so has its marks already, or can have none."""
+    kept: KeptCall | None = None
+    outcome: str = ""
+    """The harm that it has done, unless that is to return the NaN."""
+    is_loss_finite: bool | None = None
+    is_interruptible: bool = True
+    """Ctrl-C ends the search with a stop, and does not reach the program."""
 
     @staticmethod
     def of(run: EagerRun) -> "Suspect":
         return Suspect(run.name, run.inputs, dict(enumerate(run.outputs.items())), run.replayable)
+
+    def hunt(self, call: Replayable) -> Hunt:
+        hunt = Hunt(call, Scene.of(call.program, call.arguments), self.kept)
+        if launch := self.launch:  # An `io_callback` answers each call in its own way.
+            facts = None if launch.facts.has_io else launch.facts
+            hunt = replace(hunt, facts=facts)
+        return replace(hunt, is_loss_finite=self.is_loss_finite)
 
 
 def explain(
     suspect: Suspect, bad: Bad, base: Stop, infs: bool = False, settle: Settle | None = None
 ) -> Report | None:
     """None if all is harmless."""
-    with replaying() as attempt:
+    with replaying(suspect.is_interruptible) as attempt:
         call = suspect.replayable()
-        verdict = judge(call, {at: index for at, (index, _) in bad.items()}, infs, suspect.earlier)
-        if verdict.finding:
-            return _with_variables(suspect, call, verdict.finding, base, infs)
+        verdict = judge(suspect.hunt(call), bad, infs, bool(settle and not suspect.kept))
+        if finding := verdict.finding:
+            only = {finding.output: (finding.index, True)}
+            return _with_variables(
+                suspect, call, finding, base, lambda h: judge(h, only, infs).finding
+            )
         # In eager code a NaN that comes from nowhere may have been made by NumPy.
-        is_seen = all(one.trail.links or one.trail.argument for one in verdict.harmless)
-        if settle and (suspect.launch or is_seen):
-            settle(verdict.harmless)
+        is_seen = all(one.trail.links or one.trail.argument for one in verdict.passed_on)
+        if settle and (suspect.launch or suspect.kept or is_seen):
+            settle(verdict)
         elif not verdict.clean:
-            return report.of_finding(verdict.harmless[0], call, base)
+            return report.of_finding(verdict.passed_on[0], call, base, suspect.outcome)
         bad = {output: bad[output] for output in verdict.clean}
     if not bad:
         return None
@@ -70,24 +87,42 @@ def explain(
     return report.of_no_finding(suspect.name, suspect.inputs, outputs, word, why, base)
 
 
+def explain_error(
+    suspect: Suspect, search: Search, base: Stop, instead: Callable[[FailedCheck], bool]
+) -> Report | None:
+    """`instead` may show a NaN that eager code has tested, and then returns true."""
+    with replaying(is_interruptible=True) as attempt:
+        progress.stage("replaying the call")
+        call = suspect.replayable()
+        found = search(suspect.hunt(call))
+    if not attempt.reason and isinstance(found, FailedCheck) and instead(found):
+        return None
+    if not attempt.reason and found:
+        with replaying(is_interruptible=True) as attempt:
+            return _with_variables(suspect, call, found, base, search)
+    why = f"{suspect.outcome} It could not be replayed: {attempt.reason or 'its replay passes'}."
+    return report.of_no_finding(suspect.name, suspect.inputs, {}, "error", why, base)
+
+
 def _with_variables(
-    suspect: Suspect, call: Replayable, finding: Finding, base: Stop, infs: bool
+    suspect: Suspect, call: Replayable, found: Finding | FailedCheck, base: Stop, search: Search
 ) -> Report:
     """The program's own trace has found the origin. A marked one adds lines and variables."""
-    if finding.blamed is None or suspect.launch is None:
-        return report.of_finding(finding, call, base)
-    finding.tape.hand_over()  # Two tapes might not fit into the device's memory.
+
+    def told(found: Finding | FailedCheck, call: Replayable, why: str = "") -> Report:
+        if isinstance(found, FailedCheck):
+            return report.of_failed_check(found, base, suspect.outcome, why)
+        return report.of_finding(found, call, base, suspect.outcome, why)
+
+    blamed, kept = found.blamed, found.hunt.kept
+    if blamed is None or suspect.launch is None or (kept and kept.site):
+        return told(found, call)
+    found.hunt.scene.tape.hand_over()  # Two tapes might not fit into the device's memory.
     # The variables take longer than the line, which may be enough.
-    with progress.shown(_birthplace(finding)), replaying() as attempt:
+    title = printable(f"born at {wording.line(blamed.op.site.line)}")
+    with progress.shown(title, at_once=True), replaying(suspect.is_interruptible) as attempt:
         marked = with_marks(call, suspect.launch)
-        verdict = judge(marked, {finding.output: finding.index}, infs, suspect.earlier)
-        again = verdict.finding
-        if again and again.blamed and again.blamed.op.name == finding.blamed.op.name:
-            return report.of_finding(again, marked, base)
-    why = attempt.reason or "a second trace of the function has another origin"
-    return report.of_finding(finding, call, base, why)
-
-
-def _birthplace(finding: Finding) -> str:
-    line = finding.blamed and finding.blamed.op.site.line
-    return printable(f"born at {os.path.basename(line.filename)}:{line.lineno}") if line else ""
+        again = search(suspect.hunt(marked))
+        if again and again.blamed and again.blamed.op.name == blamed.op.name:
+            return told(again, marked)
+    return told(found, call, attempt.reason or "a second trace of the function has another origin")

@@ -2,21 +2,23 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from jaxtui.analyses.nans import guard
-from jaxtui.analyses.nans.checker import CallHistory, NanChecker
+from jaxtui.analyses.nans.checker import NanChecker
 from jaxtui.analyses.nans.explain import Suspect, explain
 from jaxtui.analyses.nans.guard import Guarded
+from jaxtui.analyses.nans.history import CallHistory
 from jaxtui.analyses.nans.outputs import bad_elements
 from jaxtui.base import progress
 from jaxtui.base.faults import faults_reported
 from jaxtui.base.log import warn_once
 from jaxtui.capture.stack.callers import stop_in_callers
 from jaxtui.inspection.variables.mapper import ArrayMapper
-from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.cache_keys import traced_apart
 from jaxtui.jax_internals.hooks.eager_trace import is_recorded
 from jaxtui.jax_internals.hooks.launch_hook import unwatched
 from jaxtui.jax_internals.hooks.old_pmap import is_old_pmap
@@ -39,13 +41,14 @@ def find_nan(
         with breakpoints_ignored():
             run = run_eagerly(function, args, kwargs)
         bad = {i: element for i, element in bad_elements(run.output_arrays).items() if element[1]}
-        found = explain(Suspect.of(run), bad, stop_in_callers()) if bad else None
+        suspect = replace(Suspect.of(run), is_interruptible=False)
+        found = explain(suspect, bad, stop_in_callers()) if bad else None
     return found.origin if found else None
 
 
 def stop_on_nan(function: Function) -> Function:
     check_is_function(function, "stop_on_nan")
-    checker, history = NanChecker(infs=False), CallHistory()
+    checker, history = NanChecker(), CallHistory()
     is_jitted = hasattr(function, "lower") and not is_old_pmap(function)
     guard.start()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxtui.analyses.nans.checker import NanChecker
+from jaxtui.analyses.nans.eager import EagerWatch
 from jaxtui.analyses.nans.outputs import bad_elements
 from jaxtui.base.faults import faults_reported
 from jaxtui.base.log import warn_once
@@ -29,9 +30,10 @@ class Guarded(Mark):
     checker: NanChecker
 
 
-def guard_everywhere(infs: bool) -> None:
-    _everywhere.append(NanChecker(infs))
+def guard_everywhere(infs: bool, is_strict: bool) -> None:
+    _everywhere.append(checker := NanChecker(infs, is_strict))
     start()
+    EagerWatch(checker).start()
     old_pmap.watch(_after_old_pmap)
     launch_hook.on_compile_ahead(_warn_of_compiling_ahead)
 
@@ -51,7 +53,13 @@ def _on_launch(launch: Launch, proceed: Proceed) -> Sequence[Any]:
     if checker is None or is_ignored():
         return proceed()
     launch.is_watched = launch.keeps = True
-    results = proceed()
+    try:
+        results = proceed()
+    except Exception:
+        if launch.answers.failure:
+            with faults_reported("explain this error"):
+                checker.check(launch, ())
+        raise
     with faults_reported("check this call"):
         checker.check(launch, results)
     return results

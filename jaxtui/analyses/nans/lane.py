@@ -1,11 +1,10 @@
 """Finds the `vmap` lane of an element. By the time of a replay, a lane is just some axis."""
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 
-from jaxtui.analyses.nans.search import Link
+from jaxtui.analyses.nans.search import Link, Trail
 from jaxtui.replay.recording.marks import invocation_of, tags_of
 from jaxtui.replay.recording.recording import Recording
 from jaxtui.replay.recording.snapshots import Cell
@@ -16,10 +15,11 @@ from jaxtui.stops.summary import Index
 _MAX_LOOKAHEAD = 50
 
 
-def lanes_of(
-    links: Sequence[Link], blamed: Link, recording: Recording, position: int
-) -> tuple[int, ...]:
-    """There are none if the value is the same in all lanes."""
+def lanes_of(trail: Trail, blamed: Link, recording: Recording, position: int) -> tuple[int, ...]:
+    """The blamed element's, and then every other that is bad anywhere on the way to the output.
+
+    There are none if the value is the same in all lanes.
+    """
     entry = recording.entries[position]
     candidates = _readings(blamed, entry.moment.batch)
     # Axes of equal length are told apart by the lanes in which the line's results are bad, and
@@ -27,21 +27,34 @@ def lanes_of(
     for cell in _results(recording, position):
         candidates = [at for at in candidates if _is_bad_in(cell, at)] or candidates
     mapped_call = invocation_of(entry.snapshots[-1].line.tag)
-    for link in links:
+    for link in trail.links[::-1]:
         if mapped_call in map(invocation_of, tags_of(link.op.site)):
             others = _readings(link, entry.moment.batch)
             candidates = [at for at in candidates if at in others] or candidates
-    return tuple(int(np.ravel_multi_index(at, entry.moment.batch)) for at in candidates[:1])
+    if not candidates:
+        return ()
+    sizes, at = entry.moment.batch, candidates[0]
+    is_bad = np.zeros(sizes, bool)
+    for sighting in trail.sightings:
+        fitting = (a for a in _axes(sighting.shape, sizes) if _at(sighting.index, a) == at)
+        if sighting.site.scopes.count("(vmap)") >= len(sizes) and (axes := next(fitting, None)):
+            is_bad |= np.moveaxis(sighting.bad, axes, range(len(axes))).reshape(*sizes, -1).any(-1)
+    lane = int(np.ravel_multi_index(at, sizes))
+    return lane, *(other for other in np.flatnonzero(is_bad).tolist() if other != lane)
 
 
 def _readings(link: Link, sizes: tuple[int, ...]) -> list[Index]:
     """The lanes that an index could stand for, leading axes first."""
-    choices = [[axis for axis, length in enumerate(link.shape) if length == size] for size in sizes]
-    return [
-        tuple(link.index[axis] for axis in axes)
-        for axes in itertools.product(*choices)
-        if len(set(axes)) == len(axes)
-    ]
+    return [_at(link.index, axes) for axes in _axes(link.shape, sizes)]
+
+
+def _axes(shape: Index, sizes: tuple[int, ...]) -> list[Index]:
+    choices = [[axis for axis, length in enumerate(shape) if length == size] for size in sizes]
+    return [axes for axes in itertools.product(*choices) if len(set(axes)) == len(axes)]
+
+
+def _at(index: Index, axes: Index) -> Index:
+    return tuple(index[axis] for axis in axes)
 
 
 def _results(recording: Recording, position: int) -> list[Cell]:

@@ -1,5 +1,6 @@
 """Tells quickly which of a call's arrays hold a NaN or an inf."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy import asarray
 
+from jaxtui.jax_internals.arrays import is_tracer
+from jaxtui.jax_internals.hooks.launch_hook import unwatched
 from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.replay.walker.floats import as_array, first_bad, is_float
 from jaxtui.stops.arrays import Array
@@ -31,6 +35,27 @@ def bad_elements(values: Sequence[Any]) -> Bad:
                 if position not in found or not found[position][1]:
                     found[position] = at, bool(np.isnan(part[index]))
     return found
+
+
+def trouble_in(value: Any) -> str:
+    """Return "nan", "inf" or nothing, quickly enough for the result of each eager operation."""
+    if type(value) is float:
+        return "" if math.isfinite(value) else "nan" if math.isnan(value) else "inf"
+    if not is_float(value) or is_tracer(value):
+        return ""
+    if math.prod(value.shape) >= _LARGE or not _is_all_on_cpu():
+        with unwatched():
+            found = bad_elements([value])
+        return word_for(found).lower() if found else ""
+    contents = asarray(value)
+    if np.count_nonzero(np.isfinite(contents)) == contents.size:
+        return ""
+    return "nan" if np.isnan(contents).any() else "inf"
+
+
+@functools.cache
+def _is_all_on_cpu() -> bool:
+    return jax.default_backend() == "cpu" and jax.process_count() == 1
 
 
 def word_for(bad: Bad) -> str:

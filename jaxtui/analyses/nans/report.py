@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxtui.analyses.nans import causes, wording
+from jaxtui.analyses.nans import births, causes, wording
 from jaxtui.analyses.nans.blame import Finding
+from jaxtui.analyses.nans.failure import FailedCheck
 from jaxtui.analyses.nans.lane import lanes_of
 from jaxtui.analyses.nans.search import Link
 from jaxtui.inspection.variables.paths import arrays_by_path
@@ -26,43 +27,66 @@ class Report:
 
     stop: Stop
     origin: NanOrigin
-    carried_in: int | None = None
-    """The argument that brought it from an earlier call."""
+    finding: Finding | None = None
 
 
-def of_finding(finding: Finding, call: Replayable, base: Stop, why_unmarked: str = "") -> Report:
-    """`base` is the stop at the place of the call."""
+def of_finding(
+    finding: Finding, call: Replayable, base: Stop, outcome: str = "", why_unmarked: str = ""
+) -> Report:
+    """`base` is the stop at the place of the call. `outcome` is any harm but a bad output."""
 
     def line_of(link: Link) -> tuple[str, int]:
         known = lines_of(link.op.site, call.program)
         place = known[-1] if known else link.op.site.line or base.place
         return place.filename, place.lineno
 
-    chain = [*_source_of(finding), *wording.chain(finding.links, line_of)]
-    output = f"{call.output_name(finding.output)} of {call.name}{wording.at(finding.index)}"
-    base = replace(base, kind=StopKind.FINDING, why=(*chain, f"It is returned in {output}."))
-    link = finding.blamed
+    chain = [*_source_of(finding, call), *wording.chain(finding.links, line_of)]
+    returned = f"{call.output_name(finding.output)} of {call.name}" if not outcome else ""
+    last = outcome or f"It is returned in {returned}{wording.at(finding.index)}."
+    base = replace(base, kind=StopKind.FINDING, why=(*chain, last))
+    link, hunt = finding.blamed, finding.hunt
     if link is None:
-        return _of_argument(finding, base)
-    why = why_unmarked if finding.call is call else "its call has returned"
-    lanes = functools.partial(lanes_of, finding.links, link)
-    stop = stop_at(link, finding.call, base, lanes, finding.tape.hand_over(), why)
-    description, hint = _description(finding, link), causes.hint(link, finding.links)
+        return _of_argument(finding, base, outcome)
+    eager_site = link.kept and link.kept.site
+    around = births.stop_around(link.kept, link.op.site, base) if link.kept and eager_site else base
+    why = why_unmarked if hunt.call is call else "its call has returned"
+    lanes = functools.partial(lanes_of, finding.trail, link)
+    stop = stop_at(link, hunt.call, around, lanes, hunt.scene.tape.hand_over(), why)
+    description = _description(finding, link, call)
+    hint = "" if finding.failed_test is not None else causes.hint(link, finding.links)
     module = module_of(link.op.site)
-    context = (*base.context, *([f"module {module}"] if module else []))
+    context = (*(() if eager_site else base.context), *([f"module {module}"] if module else []))
     told = f"{description} This is {', '.join(context)}." if context else description
-    if finding.call is not call:
-        told = f"{description} It was made in an earlier call of {finding.call.name}, and the"
-        told += f" callers' frames are at {', '.join(base.context) or call.name}."
+    if eager_site:
+        outcome = outcome or f"This ran eagerly, and its NaN has since reached {call.name}."
+    elif hunt.call is not call:
+        told = f"{description} It was made in an earlier call of {hunt.call.name}, and the"
+        told += f" callers' frames are at {', '.join(base.context) or base.place.place}."
     stop = replace(
         stop,
         reason=_reason(finding, link),
         backward=finding.is_backward,
         context=context,
-        notices=tuple(filter(None, [told, hint, *stop.notices])),
+        notices=tuple(filter(None, [told, outcome, hint, *stop.notices])),
     )
     origin = _origin(stop, description, operation=link.op.name, index=link.index, hint=hint)
-    return Report(stop, replace(origin, module=module), finding.carried_in)
+    return Report(stop, replace(origin, module=module), finding)
+
+
+def of_failed_check(check: FailedCheck, base: Stop, outcome: str, why_unmarked: str = "") -> Report:
+    hunt = check.hunt
+    stop = stop_at(check.blamed, hunt.call, base, why_unmarked=why_unmarked)
+    description = f"A check has failed: {check.test}." if check.test else "A check has failed."
+    description += " No NaN is behind it. What it has tested is in `op_in0`"
+    description += " and `op_in1`." if check.blamed.operands[1:] else "."
+    stop = replace(
+        stop,
+        reason="failed check",
+        culprit="op_in0",
+        notices=(description, outcome, *stop.notices),
+        why=(description, outcome),
+    )
+    return Report(stop, _origin(stop, description))
 
 
 def of_no_finding(
@@ -78,68 +102,100 @@ def of_no_finding(
     stop = replace(
         with_variables(base, {"call_inputs": dict(inputs), "bad_outputs": dict(outputs)}),
         kind=StopKind.FINDING,
-        reason=f"{word} in {next(iter(outputs))} of {name}",
+        reason=f"{word} in {next(iter(outputs))} of {name}" if outputs else f"{word} in {name}",
         culprit="bad_outputs",
-        notices=(description,),
+        notices=(description if outputs else f"{why} Its inputs are in `call_inputs`.",),
         why=(why,),
     )
     return Report(stop, _origin(stop, why))
 
 
-def _of_argument(finding: Finding, base: Stop) -> Report:
-    element, call = finding.trail.argument, finding.call
-    if element is None:
+def _of_argument(finding: Finding, base: Stop, outcome: str) -> Report:
+    call = finding.hunt.call
+    if finding.entry is None:
         why = "It is a constant, or comes from code that a replay cannot see, such as NumPy."
         stop = replace(base, reason=f"NaN in {call.output_name(finding.output)}", notices=(why,))
-        return Report(stop, _origin(stop, why, finding.index))
-    name, array = call.argument_name(element.operand), call.arguments[element.operand]
-    word = wording.word_for(np.asarray(array)[element.index])
-    description = f"The {word} came in with the argument {name} of {call.name}"
-    description += f"{wording.at(element.index)}."
+        return Report(stop, _origin(stop, why, finding.index), finding)
+    position, index = finding.entry
+    name, array = call.argument_name(position), call.arguments[position]
+    word = wording.word_for(np.asarray(array)[index])
+    description = f"The {word} came in with the argument {name} of {call.name}{wording.at(index)}."
     paths = (path for path, one in arrays_by_path(base.place.variables) if one is array)
     if base.place.qualname != "<module>" and (path := next(paths, name)) != name:
         description += f" Here that is {path}."  # A library's wrapper may have renamed it.
+    if spread := _spread(finding):
+        description += f" It spreads through {spread}."
     stop = replace(
         with_variables(base, {"bad_argument": array}),
         reason=f"{word} in argument {name}",
         culprit="bad_argument",
-        notices=(description,),
+        notices=tuple(filter(None, [description, outcome])),
     )
-    return Report(stop, _origin(stop, description, argument=name, index=element.index))
+    return Report(stop, _origin(stop, description, argument=name, index=index), finding)
 
 
-def _source_of(finding: Finding) -> list[str]:
-    if element := finding.trail.argument:
-        name = finding.call.argument_name(element.operand)
-        return [f"It comes in with {name} of {finding.call.name}{wording.at(element.index)}."]
-    is_constant = finding.trail.end.endswith("constant")
+def _spread(finding: Finding) -> str:
+    link = next((link for link in finding.links if link.spreads), None)
+    return f"{link.op.name} at {wording.line(link.op.site.line)}" if link else ""
+
+
+def _source_of(finding: Finding, call: Replayable) -> list[str]:
+    if finding.trail.argument and (finding.root or finding.entry is None):
+        return ["It starts in data, or in an array that code outside JAX has made."]
+    if finding.trail.argument and finding.entry:
+        name = call.argument_name(finding.entry[0])
+        return [f"It comes in with {name} of {call.name}{wording.at(finding.entry[1])}."]
+    is_constant = finding.trail.end == "constant" and finding.failed_test is None
     return ["It starts as a constant, or in an array that the function closes over."] * is_constant
 
 
 def _reason(finding: Finding, link: Link) -> str:
     is_nan = any(one.is_nan for one in finding.links)
-    if link.result is None:
-        builtin = link.op.site.builtins[0].strip("_") if finding.trail.end != "constant" else ""
-        return f"NaN from {builtin or 'a constant'}"
+    if finding.failed_test is not None:
+        return f"NaN from {link.op.site.routine}, which has failed"
+    if not link.is_turning and not link.op.site.is_backward:
+        return (
+            f"NaN from data, spread by {link.op.name}"
+            if link.spreads and link.kept
+            else "NaN from a constant"
+        )
     if is_nan and not link.is_nan:
         return f"NaN from {link.op.name}, which made {wording.word_for(link.value)}"
     return f"{'NaN' if is_nan else 'inf'} from {link.op.name}"
 
 
-def _description(finding: Finding, link: Link) -> str:
+def _description(finding: Finding, link: Link, call: Replayable) -> str:
+    trail = finding.trail
+    if finding.failed_test is not None:
+        told = f"{link.op.site.routine} returns NaN to say that it has failed"
+        if not finding.failed_test:
+            return f"{told}. Its test ran eagerly, and was not kept."
+        return f"{told}: {finding.failed_test}. What it has tested is in `op_in0` and `op_in1`."
     # A gradient is made of other operations than its line shows, such as 0.5 / sqrt(x).
     is_slope = link.op.site.is_backward or (finding.is_backward and causes.is_slope(link))
     parts = [("In the gradient, " if is_slope else "") + wording.operation(link)]
     first_nan = next((one for one in finding.links if one.is_nan), link)
     if not link.is_nan and first_nan is not link:
         parts.append(f"later {wording.operation(first_nan)}")
-    if element := finding.trail.argument:
-        name = finding.call.argument_name(element.operand)
-        word = wording.word_for(np.asarray(finding.call.arguments[element.operand])[element.index])
-        parts.append(f"the {word} came in with the argument {name}{wording.at(element.index)}")
-    if finding.trail.end == "whole":
+    if trail.argument and trail.source is not None:
+        word = wording.word_for(trail.source[trail.argument.index])
+        if finding.entry and not finding.root:
+            name, index = call.argument_name(finding.entry[0]), finding.entry[1]
+            parts.append(f"the {word} came in with the argument {name}{wording.at(index)}")
+        else:
+            parts.append(f"the {word} was in the data{wording.at(trail.argument.index)}")
+    elif trail.constant and trail.constant[1] and not link.is_turning:
+        parts.append(f"the NaN is in an array that is closed over{wording.at(trail.constant[1])}")
+    if trail.end == "whole":
         reason = "rounds differently one step at a time" if link.op.bodies else "cannot be entered"
         parts.append(f"{link.op.name} {reason}, so it is blamed as a whole")
+    if guess := next((one for one in finding.links if one.is_guess), None):
+        parts.append(
+            f"{guess.op.name} at {wording.line(guess.op.site.line)} got it too, and an experiment"
+            " could not tell whether that would fail without it"
+        )
+    if trail.skips:
+        parts.append("the operations since were not all kept, so this is a guess at its birth")
     return "; ".join(parts) + "."
 
 

@@ -1,32 +1,35 @@
-"""Follows one NaN or inf of a program's output back to where it came from."""
+"""Follows one NaN or inf of a program back to where it came from."""
 
 import itertools
-import weakref
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from jaxtui.analyses.nans.dependence import depend
+from jaxtui.analyses.nans.dependence import ELEMENTWISE, MOVES, depend
+from jaxtui.analyses.nans.lineage import KeptCall
 from jaxtui.analyses.nans.loss import loss_before
-from jaxtui.jax_internals.ir.nodes import Program
+from jaxtui.jax_internals.ir.nodes import Cond, Loop, Op, Program
+from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.replay.op_stop import SeenOp
 from jaxtui.replay.walker.backward import Element, OpRun, follow
 from jaxtui.replay.walker.floats import first_bad
 from jaxtui.replay.walker.loops import LoopRun
 from jaxtui.replay.walker.machines import Machine
-from jaxtui.replay.walker.tape import Tape
+from jaxtui.replay.walker.scene import Scene
 from jaxtui.stops.arrays import Array
 from jaxtui.stops.summary import Index
 
 _SELECT_DEPTH = 6
+_FOOTHOLDS = 6
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Link(SeenOp):
     """One operation on the way, and the element of its result that is followed.
 
-    The operands and the result are kept only where the value became what it is.
+    The operands and the result are kept only where the value became what it is, or spread.
     """
 
     program: Program
@@ -34,6 +37,14 @@ class Link(SeenOp):
     value: Any
     shape: Index
     terms: tuple[Any, ...] = ()
+    is_turning: bool = True
+    """The value became what it is here."""
+    spreads: bool = False
+    """One element of its operand goes into others than its own."""
+    is_guess: bool = False
+    """It got several bad elements, and nothing tells which of them has counted."""
+    kept: KeptCall | None = None
+    """Set if it is in an earlier call, or is an eager operation."""
 
     @property
     def is_nan(self) -> bool:
@@ -43,8 +54,9 @@ class Link(SeenOp):
     def has_dropped_gradient(self) -> bool:
         """It works on the zero gradient of a value that `where` did not choose."""
         is_product = self.op.site.is_backward and self.op.name in ("mul", "div")
+        is_alone = bool(self.kept and self.kept.site)  # What made its operands is not known.
         return is_product and any(
-            term == 0 and self.comes_from(operand, "select_n", _SELECT_DEPTH)
+            term == 0 and (is_alone or self.comes_from(operand, "select_n", _SELECT_DEPTH))
             for operand, term in enumerate(self.terms)
         )
 
@@ -58,25 +70,99 @@ class Link(SeenOp):
         return any(op.name == name for ops in itertools.islice(levels, depth) for op in ops)
 
 
+@dataclass(frozen=True)
+class Sighting:
+    """Which elements of a value on the way are bad, as bits."""
+
+    site: Site
+    index: Index
+    shape: Index
+    bits: Array
+
+    @property
+    def bad(self) -> Array:
+        return np.unpackbits(self.bits, count=math.prod(self.shape)).reshape(self.shape) > 0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A `cond` or a `where` that has picked the value at run time."""
+
+    run: OpRun
+    index: Index
+    machine: Machine
+
+
 @dataclass
 class Trail:
     """The way of one NaN or inf through a call."""
 
     links: list[Link] = field(default_factory=list)
     """From the output back."""
-    end: Literal["made", "whole", "constant", "builtin constant", "argument"] = "made"
+    end: Literal["made", "whole", "constant", "argument"] = "made"
     """Its last link made the value; or holds it, but cannot be entered; or got it from these."""
     argument: Element | None = None
-    spoils_the_loss: bool = False
-    """It leads through a backward pass, but the differentiated value is not finite either."""
+    source: Array | None = None
+    """That argument or constant."""
+    constant: tuple[Any, Index] | None = None
+    """The constant as the program holds it, and the element."""
+    constant_site: Site | None = None
+    choice: Choice | None = None
+    """The one that the source has only been moved to."""
+    left_by: OpRun | None = None
+    """The loop that has handed the source on without writing over it."""
+    is_loss_finite: bool | None = None
+    """Set if it leads through a backward pass whose differentiated value is known."""
+    is_accumulated: bool = False
+    """It has gone from one of the rows that a loop scans into its carry."""
+    skips: bool = False
+    """Some of the operations on its way were not kept."""
+    sightings: list[Sighting] = field(default_factory=list)
+    """Those under `vmap`."""
+    footholds: dict[Scene, set[int]] = field(default_factory=dict)
+    """Its slots in the scenes that are nearest to its source."""
+
+    @property
+    def spoils_the_loss(self) -> bool:
+        return self.is_loss_finite is False
+
+    def continued_by(self, earlier: "Trail") -> "Trail":
+        known = [x for x in (self.is_loss_finite, earlier.is_loss_finite) if x is not None]
+        is_same_call = earlier.footholds and self.footholds and _top(earlier) is _top(self)
+        return replace(
+            earlier,
+            links=self.links + earlier.links,
+            is_loss_finite=all(known) if known else None,
+            is_accumulated=self.is_accumulated or earlier.is_accumulated,
+            skips=self.skips or earlier.skips,
+            sightings=self.sightings + earlier.sightings,
+            footholds=earlier.footholds if is_same_call else self.footholds,
+        )
 
 
-def search(tape: Tape, output: int, index: Index) -> Trail:
+def search(scene: Scene, slot: int, index: Index) -> Trail:
     trail = Trail()
-    trail.argument = follow(tape, output, index, _NanFollower(trail))
+    trail.argument = follow(scene, slot, index, _NanFollower(trail))
     if trail.argument:
-        trail.end = "argument"
+        *_, call = scene.outwards()
+        trail.end, trail.source = (
+            "argument",
+            call.local(call.program.inputs[trail.argument.operand]),
+        )
     return trail
+
+
+def link_at(run: OpRun, index: Index, on: Machine, terms: tuple[Any, ...] = ()) -> Link:
+    contents = on.local(run.output)
+    return Link(
+        run.op, on, run.scene.iterations, run.values, run.output, program=run.scene.program,
+        index=index, value=contents[index], shape=contents.shape, terms=terms,
+    )  # fmt: skip
+
+
+def _top(trail: Trail) -> Scene:
+    *_, call = next(iter(trail.footholds)).outwards()
+    return call
 
 
 class _NanFollower:
@@ -84,32 +170,47 @@ class _NanFollower:
 
     def __init__(self, trail: Trail) -> None:
         self._trail = trail
-        self._with_loss_seen: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self._with_loss_seen: set[tuple[Program, tuple[int, ...]]] = set()
+        self._is_carried = False
+        self._index: Index = ()
+        self._nearest: dict[str, int] = {}
 
-    def detour(self, tape: Tape, position: int, machine: Machine) -> tuple[int, Index] | None:
-        """If the loss is NaN, its gradients only inherit that."""
-        program = tape.program
-        if not program.ops[position].site.is_backward or tape in self._with_loss_seen:
-            return None
-        self._with_loss_seen.add(tape)
-        if (loss := loss_before(program, position)) is None:
-            return None
-        value = machine.local(tape.around(loss)[1][0])
-        self._trail.spoils_the_loss |= not np.isfinite(value).all()
-        at = first_bad(value, infs_too=False)
-        return None if at is None else (program.ops[loss].outputs[0], at)
+    def on_slot(
+        self, scene: Scene, slot: int, index: Index, machine: Machine
+    ) -> tuple[int, Index] | None:
+        footholds, self._index = self._trail.footholds, index
+        footholds[scene] = footholds.pop(scene, set()) | {slot}
+        if len(footholds) > _FOOTHOLDS:
+            del footholds[next(iter(footholds))]
+        if op := scene.program.producer(slot):
+            self._on_result(OpRun(op, scene, op.outputs.index(slot)), index, machine)
+            return self._bad_loss(scene, op, machine) if op.site.is_backward else None
+        if isinstance(loop := scene.op, Loop) and scene.program is loop.body:
+            _, _, carry, xs = loop.split([*loop.split(loop.inputs)[0], *loop.body.inputs])
+            self._trail.is_accumulated |= self._is_carried and slot in xs
+            if slot in carry:  # It is a placeholder, and no answer to that choice.
+                self._trail.choice = None
+        return None
 
     def source_of(self, run: OpRun, index: Index, machine: Machine) -> Element | None:
-        dependence = depend(run.op, run.values, run.result, index, machine)
-        source, link = dependence.source, _link(run, index, machine, dependence.terms)
-        is_turning = source is None or link.is_nan != np.isnan(
-            source.machine.local(run.values[source.operand])[source.index]
-        )
-        if not (is_turning or link.has_dropped_gradient):
-            link = replace(link, operands=(), result=None)
-        self._trail.links.append(link)
-        if source is None and run.op.is_opaque:
+        op, values = run.op, run.values
+        dependence = depend(op, values, run.result, index, machine)
+        source, link = dependence.source, link_at(run, index, machine, dependence.terms)
+        if source:
+            operand = source.machine.local(values[source.operand])
+            grows = op.name in (*ELEMENTWISE, "broadcast_in_dim") and (
+                1 < operand.size < math.prod(link.shape)
+            )
+            link = replace(
+                link,
+                is_turning=link.is_nan != np.isnan(operand[source.index]),
+                spreads=grows or not (op.name in MOVES or op.name in ELEMENTWISE),
+                is_guess=dependence.is_guess,
+            )
+        elif op.is_opaque:
             self._trail.end = "whole"
+        self._trail.links.append(link)
+        self._let_go()
         return source
 
     def element_in(self, contents: Array, expected: Index | None) -> Index | None:
@@ -123,18 +224,51 @@ class _NanFollower:
         return loop.first_of_streak(end, leaf, index, bool(np.isnan(value)))
 
     def on_whole(self, run: OpRun, index: Index | None, machine: Machine) -> None:
-        at = first_bad(machine.local(run.results[run.result])) if index is None else index
-        self._trail.links.append(_link(run, at or (), machine, ()))
+        at = first_bad(machine.local(run.output)) if index is None else index
+        self._trail.links.append(link_at(run, at or (), machine))
         self._trail.end = "whole"
 
-    def on_constant(self, program: Program, slot: int) -> None:
-        self._trail.end = "builtin constant" if slot in program.builtin_constants else "constant"
+    def on_constant(self, scene: Scene, slot: int) -> None:
+        trail = self._trail
+        trail.end, trail.source = "constant", np.asarray(scene.program.constants[slot])
+        trail.constant = scene.program.constants[slot], self._index
+        trail.constant_site = scene.program.constant_sites[slot]
 
+    def _on_result(self, run: OpRun, index: Index, machine: Machine) -> None:
+        op, trail = run.op, self._trail
+        if isinstance(op, Cond) or op.name == "select_n":
+            if not run.scene.program.is_constant(op.inputs[0]):
+                trail.choice = Choice(run, index, machine)
+        elif op.name not in MOVES:
+            trail.choice = None
+        if isinstance(op, Loop) and run.result < len(op.split(op.inputs)[2]):
+            self._is_carried, trail.left_by = True, run
+        elif op.name in ELEMENTWISE and op.name not in MOVES:
+            trail.left_by = None
+        if "(vmap)" in op.site.scopes:
+            contents = machine.local(run.output)
+            bad = np.isnan(contents) if np.isnan(contents[index]) else ~np.isfinite(contents)
+            trail.sightings.append(Sighting(op.site, index, bad.shape, np.packbits(bad)))
 
-def _link(run: OpRun, index: Index, on: Machine, terms: tuple[Any, ...]) -> Link:
-    whole = run.results[run.result]
-    contents = on.local(whole)
-    return Link(
-        run.op, on, run.iterations, run.values, whole,
-        program=run.program, index=index, value=contents[index], shape=contents.shape, terms=terms,
-    )  # fmt: skip
+    def _bad_loss(self, scene: Scene, op: Op, machine: Machine) -> tuple[int, Index] | None:
+        """If the loss is NaN, its gradients only inherit that."""
+        program, trail = scene.program, self._trail
+        if (program, scene.iterations) in self._with_loss_seen:
+            return None
+        self._with_loss_seen.add((program, scene.iterations))
+        if (loss := loss_before(program, op.position)) is None:
+            return None
+        value = machine.local(scene.tape.value(slot := program.ops[loss].outputs[0]))
+        trail.is_loss_finite = bool(np.isfinite(value).all()) and not trail.spoils_the_loss
+        at = first_bad(value, infs_too=False)
+        return None if at is None else (slot, at)
+
+    def _let_go(self) -> None:
+        """Of the links that only hand the value on, those nearest to the source may be blamed."""
+        links = self._trail.links
+        last, before = links[-1], set(self._nearest.values())
+        kinds = {"any": True, "spreads": last.spreads, "backward": last.op.site.is_backward}
+        self._nearest |= {kind: len(links) - 1 for kind, is_so in kinds.items() if is_so}
+        for position in before - set(self._nearest.values()):
+            if not links[position].is_turning:
+                links[position] = replace(links[position], operands=(), result=None)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,14 @@ import numpy as np
 from jaxtui.analyses.nans.dependence import ELEMENTWISE, MOVES
 from jaxtui.analyses.nans.search import Link
 from jaxtui.base.text import number
+from jaxtui.jax_internals.ir.sites import SourceLine, is_plumbing
+from jaxtui.replay.walker.decisions import TESTS, Decider
+from jaxtui.replay.walker.floats import is_float
 from jaxtui.stops.summary import Index
 
 _SIGNS = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%"}
 _MAX_LINES = 40
+_MAX_TESTS = 12
 
 
 def operation(link: Link) -> str:
@@ -30,9 +34,35 @@ def operation(link: Link) -> str:
         formula = f"dot(… + {' * '.join(terms)} + …)"
     elif name in ELEMENTWISE and terms:
         formula = f"{name}({', '.join(terms)})"
+    elif name == "gather" and link.is_turning and (reach := _out_of_range(link)):
+        formula = reach
     else:
         formula = f"{name}(…, {terms[0]}, …)" if terms and name not in MOVES else name
     return f"{formula} → {word_for(link.value)} ({link.value.dtype}){at(link.index)}"
+
+
+def most_telling(deciders: Iterable[Decider]) -> Decider | None:
+    """The nearest test of floats. One of integers is often only that of a library's status code."""
+    tests = list(itertools.islice(deciders, _MAX_TESTS))
+    of_floats = (one for one in tests if is_float(one.scene.program.types[one.op.inputs[0]]))
+    return next(of_floats, tests[0] if tests else None)
+
+
+def test(decider: Decider) -> str:
+    """Such as `23 > 16 is true`."""
+    op, scene, index = decider.op, decider.scene, decider.index
+    results = scene.local(op.outputs[0])
+    terms = [
+        _number(np.broadcast_to(scene.local(slot), results.shape)[index]) for slot in op.inputs
+    ]
+    formula = f" {TESTS[op.name]} ".join(terms) if terms[1:] else f"isfinite({terms[0]})"
+    places = (place for place in op.site.places if not is_plumbing(place.filename))
+    where = "".join(f" ({line(place)})" for place in itertools.islice(places, 1))
+    return f"{formula} is {str(bool(results[index])).lower()}{at(index)}{where}"
+
+
+def line(place: SourceLine | None) -> str:
+    return f"{os.path.basename(place.filename)}:{place.lineno}" if place else "an unknown line"
 
 
 def word_for(value: Any) -> str:
@@ -54,7 +84,7 @@ def chain(links: Sequence[Link], line_of: Callable[[Link], tuple[str, int]]) -> 
 
     rows: list[tuple[str, str]] = []
     for (place, is_turning), group in itertools.groupby(
-        links, lambda link: (where(link), link.result is not None)
+        links, lambda link: (where(link), link.is_turning)
     ):
         if is_turning:
             rows += [(place, operation(link)) for link in group]
@@ -69,6 +99,25 @@ def chain(links: Sequence[Link], line_of: Callable[[Link], tuple[str, int]]) -> 
         rows[half:-half] = [("⋯", f"{len(rows) - 2 * half} more lines")]
     width = max((len(place) for place, _ in rows), default=0)
     return [f"{place:<{width}}  {text}" for place, text in rows]
+
+
+def _out_of_range(link: Link) -> str:
+    """The index that this element of a `gather` was read with, if it is beyond its bound."""
+    numbers, sizes = link.op.params["dimension_numbers"], link.op.params["slice_sizes"]
+    shape, indices = (
+        np.shape(link.machine.local(link.operands[0])),
+        link.machine.local(link.operands[1]),
+    )
+    row = tuple(i for axis, i in enumerate(link.index) if axis not in numbers.offset_dims)
+    for axis, start in zip(numbers.start_index_map, map(int, indices[row]), strict=True):
+        if not 0 <= start <= shape[axis] - sizes[axis]:
+            # JAX has added the length to a negative index.
+            levels = itertools.islice(link.program.led_to(link.op.inputs[1]), 4)
+            is_wrapped = start < 0 and any(op.name == "select_n" for ops in levels for op in ops)
+            lanes = sum(one < axis for one in numbers.operand_batching_dims)
+            given = start - shape[axis] * is_wrapped
+            return f"index {given} on axis {axis - lanes}, whose length is {shape[axis]}"
+    return ""
 
 
 def _bracketed(term: str) -> str:

@@ -25,7 +25,7 @@ def record_everywhere() -> None:
 def recording() -> Iterator[None]:
     import jax
 
-    from jaxtui.jax_internals.cache_keys import traced_apart
+    from jaxtui.jax_internals.hooks.cache_keys import traced_apart
 
     _hook_libraries()
     with _is_in_block.set_to(True), traced_apart("layers"), jax.no_tracing(False):

@@ -1,5 +1,6 @@
 """One call of a compiled function, as the observers of `launch_hook` get it."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxtui.base.live_frames import stack_from
 from jaxtui.jax_internals.arrays import is_usable
+from jaxtui.jax_internals.hooks.checks import is_check
 from jaxtui.jax_internals.hooks.io_callbacks import noted_in
 from jaxtui.jax_internals.ir.flattening import as_type, flatten, is_users, jaxprs_within
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
@@ -30,6 +32,9 @@ class TraceFacts:
     is_users: bool
     probes: tuple[Any, ...]
     has_io: bool
+    has_callbacks: bool
+    has_checks: bool
+    """Those of `checkify`, which raise only once the call has returned."""
 
 
 @dataclass(eq=False)
@@ -48,6 +53,8 @@ class Launch:
     repeat: Callable[[], object] | None = None
     """Makes the call again, if it is not on the stack."""
 
+    traced_as: str = ""
+    """Its name in that call, if that is not `name`."""
     copies: Sequence[tuple[Any, Any]] = ()
     """Arguments that are gone, or may change, each with the copy that is `given` in its place."""
 
@@ -63,10 +70,15 @@ class Launch:
             donated = [x for x, is_donated in pairs if is_donated and _is_alive(x)]
             with unchecked():
                 self._give(list(zip(donated, _copied(donated), strict=True)))
-        if not (self.keeps and self.facts.has_io):
+        if not (self.keeps and self.facts.has_callbacks):
             return self.run()
         with noted_in(self.answers):
-            return list(jax.block_until_ready(self.run()))
+            results = self.run()
+            # The program meets the error where it would have: when it reads the results.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                if jax.block_until_ready(results):
+                    self.answers.failure = None  # It was one of another thread's call.
+        return results
 
     def keep_arguments(self) -> None:
         """The program may change its NumPy arrays once the call has returned."""
@@ -125,5 +137,7 @@ def facts_of(jaxpr: Any) -> TraceFacts:
             is_users(jaxpr),
             tuple(e.params["probe"] for e in equations if e.primitive.name == PROBE),
             any(e.primitive.name == "io_callback" and e.outvars for e in equations),
+            any(e.primitive.name.endswith("_callback") for e in equations),
+            any(is_check(Site(e.source_info)) for e in equations if e.primitive.name == "or"),
         )
     return _facts[jaxpr]

@@ -33,6 +33,8 @@ _is_unwatched = PerThread(False)
 _compiled_ahead: list[Callable[[], None]] = []
 catcher: PerThread[Callable[[Launch], None] | None] = PerThread(None)
 """Gets this thread's launches in the place of the observers. It may raise to end one."""
+after_eager: dict[str, Callable[..., None]] = {}
+"""See `eager_ops`."""
 
 
 def install() -> None:
@@ -59,11 +61,20 @@ def unwatched() -> AbstractContextManager[None]:
     return _is_unwatched.set_to(True)
 
 
+def is_unwatched() -> bool:
+    return _is_unwatched.value
+
+
 def on_launch(impl: Any, /, *arguments: Any, **params: Any) -> Any:
     """It stands for `impl`, which returns the results, the executable, and more for its cache."""
     has_audience = catcher.value or (_observers and not _is_unwatched.value)
-    if not has_audience or not (facts := facts_of(params["jaxpr"])).is_users:
+    if not has_audience:
         return quick_launch.launch(impl, arguments, params)
+    if not (facts := facts_of(params["jaxpr"])).is_users and not catcher.value:
+        outcome = quick_launch.launch(impl, arguments, params)
+        if listener := after_eager.get("listener"):
+            listener(functools.partial(on_launch, impl, **params), arguments, {}, outcome[0])
+        return outcome
     rest: list[Any] = []
 
     def run() -> Sequence[Any]:

@@ -42,7 +42,7 @@ def _watched(original: Any) -> Any:
 
             def launch() -> Launch:
                 twin = trace_only(repeat)
-                twin.name, twin.repeat = name, repeat
+                twin.traced_as, twin.name, twin.repeat = twin.name, name, repeat
                 return twin
 
             results = mapped(*args, **kwargs)

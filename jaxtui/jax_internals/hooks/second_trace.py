@@ -1,5 +1,6 @@
 """Makes a call again, as far as its trace, and ends it before it runs."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from jaxtui.jax_internals.arrays import is_tracer
 from jaxtui.jax_internals.hooks import launch_hook
 from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.jax_internals.ir.nodes import Unreplayable
-from jaxtui.jax_internals.stack.tracing import is_jax_frame, stages
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.tracing import stages
 
 
 class _Traced(BaseException):
@@ -23,19 +25,24 @@ class _Traced(BaseException):
 
 def trace_again(launch: Launch) -> Launch:
     """Repeat the call that is being launched, as far as its trace. JAX must have forgotten that."""
-    again = trace_only(
-        launch.repeat or _call_on_stack(launch), launch.name if not launch.repeat else ""
-    )
+    again = trace_only(launch.repeat or _call_on_stack(launch), launch.traced_as or launch.name)
     again.answers, again.site = launch.answers, launch.site
     return again
 
 
-def trace_only(call: Callable[[], object], name: str = "") -> Launch:
+def keep_repeatable(launch: Launch) -> None:
+    """Let `trace_again` work once the launch has left the stack."""
+    with contextlib.suppress(Unreplayable):
+        launch.repeat = launch.repeat or _call_on_stack(launch)
+
+
+def trace_only(call: Callable[[], object], name: str = "", of_jax_too: bool = False) -> Launch:
     """Make a call, and end it when it is about to launch the user's code."""
 
     def catch(launch: Launch) -> None:
         # Other launches are evaluated while the function is traced.
-        if name in ("", launch.name) and not stages(stack_from(sys._getframe())):
+        is_wanted = (launch.facts.is_users or of_jax_too) and name in ("", launch.name)
+        if is_wanted and not stages(stack_from(sys._getframe())):
             raise _Traced(launch)
 
     try:
@@ -67,7 +74,7 @@ def _api_frame() -> FrameType | None:
     """The outermost entry to JAX that has none of the user's code between it and the launch."""
     found, hook = None, launch_hook.on_launch.__code__
     stack = itertools.dropwhile(lambda f: f.f_code is not hook, stack_from(sys._getframe()))
-    for frame in itertools.takewhile(lambda f: is_jax_frame(f) or f.f_code is hook, stack):
+    for frame in itertools.takewhile(lambda f: is_hidden(f.f_code.co_filename), stack):
         if frame.f_code.co_name == "reraise_with_filtered_traceback":
             found = frame
     return found

@@ -68,8 +68,7 @@ class ProgramBuilder:
     def constant(self, value: Any, aval: Any, site: Site) -> int:
         slot = self.new_slot(aval)
         self._program.constants[slot] = as_type(value, aval)
-        if site.builtins:
-            self._program.builtin_constants.add(slot)
+        self._program.constant_sites[slot] = site
         return slot
 
     def finish(self, inputs: Sequence[int], outputs: Sequence[int]) -> Program:
@@ -82,12 +81,14 @@ class ProgramBuilder:
         for variable, value in zip(jaxpr.constvars, constants, strict=False):
             slots[variable] = self.constant(value, variable.aval, around)
 
-        def slot_of(atom: Any) -> int:
-            is_literal = isinstance(atom, core.Literal)
-            return self.constant(atom.val, atom.aval, around) if is_literal else slots[atom]
+        def slot_of(atom: Any, user: Any = None) -> int:
+            if not isinstance(atom, core.Literal):
+                return slots[atom]
+            site = around if user is None else Site(user.source_info, around)
+            return self.constant(atom.val, atom.aval, site)
 
         for equation in jaxpr.eqns:
-            outputs = self.add(equation, [slot_of(atom) for atom in equation.invars], around)
+            outputs = self.add(equation, [slot_of(x, equation) for x in equation.invars], around)
             slots.update(zip(equation.outvars, outputs, strict=True))
         return [slot_of(atom) for atom in jaxpr.outvars]
 
@@ -100,7 +101,8 @@ class ProgramBuilder:
         if name == PROBE:
             self._append(name, inputs, (), site, equation)
             return inputs[1 : 1 + len(equation.outvars)]
-        if name in _IDENTITIES or not (equation.outvars or name in _NODES):
+        is_needed = name in _NODES or self._answers.may_fail(params.get("callback"))
+        if name in _IDENTITIES or not (equation.outvars or is_needed):
             return inputs[: len(equation.outvars)]  # With no results, it can only be an effect.
         if name == "io_callback" and not self._answers.can_repeat(params["callback"]):
             raise Unreplayable("an io_callback gave different results for the same arguments")

@@ -1,14 +1,36 @@
-"""Holds what a call's `io_callback`s returned, so that a replay need not call them again."""
+"""Holds what a call's `io_callback`s returned, so that a replay need not call them again.
 
+It also holds the callback that has raised, which then fails in the replay at the same point.
+"""
+
+import contextlib
 import functools
+import inspect
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import dispatch
+from jax.experimental import io_callback
 
 _Entry = tuple[list[Any], list[Any]]
+
+
+class FailedAgain(Exception):
+    """Raised in a replay, where the program's callback raised."""
+
+
+@dataclass(frozen=True)
+class CallbackFailure:
+    """One call of a callback of any kind, which has raised."""
+
+    callback: Any
+    arguments: Sequence[Any]
+    message: str
 
 
 class IoAnswers:
@@ -16,6 +38,28 @@ class IoAnswers:
 
     def __init__(self) -> None:
         self._entries: defaultdict[object, list[_Entry]] = defaultdict(list)
+        self.failure: CallbackFailure | None = None
+
+    def may_fail(self, callback: Any) -> bool:
+        return bool(self.failure and callback and _key(callback) == _key(self.failure.callback))
+
+    def fails_with(self, arguments: Sequence[Any]) -> bool:
+        noted = self.failure.arguments if self.failure else ()
+        return [np.shape(x) for x in noted] == [np.shape(x) for x in arguments] and all(
+            np.allclose(np.asarray(a, complex), np.asarray(b, complex), 1e-4, 0, equal_nan=True)
+            for a, b in zip(noted, arguments, strict=True)
+        )
+
+    def fail_again(self, arguments: Sequence[Any]) -> list[Any]:
+        """Return the arguments, so that the callback itself has to wait for this test."""
+
+        def test(*given: Any) -> list[Any]:
+            if self.fails_with(given):
+                raise FailedAgain
+            return list(given)
+
+        types = [jax.ShapeDtypeStruct(np.shape(x), x.dtype) for x in arguments]
+        return list(io_callback(test, types, *arguments))
 
     def can_repeat(self, callback: Any) -> bool:
         seen: dict[bytes, bytes] = {}
@@ -43,9 +87,29 @@ class IoAnswers:
         )
 
 
+@contextlib.contextmanager
+def up_to_the_failure() -> Iterator[None]:
+    """It ends the block, is not logged, and is not met again by the program's next barrier."""
+    tokens, logger = dispatch.runtime_tokens, logging.getLogger("jax._src.callback")
+    before = dict(tokens.output_runtime_tokens)
+    logger.addFilter(_is_not_a_repeat)
+    try:
+        yield
+    except (FailedAgain, jax.errors.JaxRuntimeError, ValueError) as error:
+        if FailedAgain.__name__ not in f"{error!r}":
+            raise
+        tokens.output_runtime_tokens = before
+
+
+def _is_not_a_repeat(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and record.exc_info[0] is FailedAgain)
+
+
 def _key(callback: Any) -> object:
     """The same for the closures that two traces make from one piece of code."""
     function = getattr(callback, "callback_func", callback)
+    if getattr(function, "__name__", "") == "_flat_callback":  # That of `jax.debug.callback`.
+        function = inspect.getclosurevars(function).nonlocals.get("callback", function)
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__code__", type(function))

@@ -17,6 +17,7 @@ from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.sites import Site
 
 _T = TypeVar("_T")
+_SPREADS = ("broadcast_in_dim", "convert_element_type")
 Address = tuple[int, ...]
 """Leads to one run of an operation: a position, then a step or a branch, then a position in that
 body, and so on. Without the last position it leads to a run of a body. Earlier runs sort first."""
@@ -56,6 +57,11 @@ class Op:
         return is_call or (has_code and not self.name.startswith(("scatter", "reduce", "select")))
 
     @property
+    def may_fail(self) -> bool:
+        """It calls the callback that has raised in the call that is replayed."""
+        return self.answers.may_fail(self.params.get("callback"))
+
+    @property
     def handed_in(self) -> Sequence[int]:
         """The operands that a body gets as they are, as its first inputs."""
         return ()
@@ -69,6 +75,10 @@ class Op:
 
     def bind(self, values: Sequence[Any]) -> list[Any]:
         primitive, params = self.equation.primitive, self.params
+        if self.may_fail:
+            values = self.answers.fail_again(values)
+            if not self.outputs:
+                return []
         if self.name == "io_callback":
             return self.answers.repeat(params["callback"], params["result_avals"], values)
         if self.name == "psum_invariant":  # A replay does not track what varies across devices.
@@ -174,8 +184,8 @@ class Program:
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     constants: dict[int, Any] = field(default_factory=dict)
-    builtin_constants: set[int] = field(default_factory=set)
-    """Those that JAX's own functions bring along."""
+    constant_sites: dict[int, Site] = field(default_factory=dict)
+    """Where each constant is brought in."""
     types: list[Any] = field(default_factory=list)
 
     @functools.cached_property
@@ -190,6 +200,12 @@ class Program:
 
     def producer(self, slot: int) -> Op | None:
         return self.ops[self.producers[slot]] if slot in self.producers else None
+
+    def is_constant(self, slot: int) -> bool:
+        """Also once it is broadcast or converted."""
+        while (op := self.producer(slot)) and op.name in _SPREADS:
+            slot = op.inputs[0]
+        return slot in self.constants
 
     def all_ops(self) -> Iterator[Op]:
         for op in self.ops:

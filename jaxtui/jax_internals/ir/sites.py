@@ -1,6 +1,7 @@
 """Where an equation comes from: its Python frames, and the transforms and scopes around it."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.stops.source import is_library
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_SCIPY = os.path.join(_JAX, "_src", "scipy")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class Site:
     def here() -> "Site":
         return Site(source_info_util.SourceInfo(None, source_info_util.current_name_stack()))
 
+    @staticmethod
+    def of_eager_operation() -> "Site":
+        """In a backward pass JAX gives the frames of the forward one."""
+        return Site(source_info_util.current())
+
+    def inside(self, builtin: str) -> "Site":
+        """The site of what one of JAX's jitted functions does when it is called here."""
+        return Site(source_info_util.new_source_info(), self, builtin)
+
     @functools.cached_property
     def places(self) -> tuple[SourceLine, ...]:
         """Innermost first."""
@@ -62,6 +73,23 @@ class Site:
         return next(own, outside[0] if outside else None)
 
     @property
+    def is_in_library(self) -> bool:
+        """Whether a library has written this, and not the user."""
+        files = (place.filename for place in self.places if not is_plumbing(place.filename))
+        return bool(self.builtins) or is_library(next(files, ""))
+
+    @property
+    def routine(self) -> str:
+        """The function of a library that the user's line has called."""
+        inside = itertools.takewhile(lambda place: place != self.line, self.places)
+        names = [p.qualname.partition(".<")[0] for p in inside if not is_plumbing(p.filename)]
+        return (*names[::-1], *self.builtins, "a library")[0].strip("_")
+
+    @property
+    def is_differentiated(self) -> bool:
+        return "(jvp)" in self.scopes or "(transpose)" in self.scopes
+
+    @property
     def is_backward(self) -> bool:
         """What `remat` computes again is part of the forward pass, wherever it runs."""
         for scope in reversed(self.scopes):
@@ -80,6 +108,11 @@ class Site:
             if frame.function_name.startswith("trace_to_jaxpr") and is_jax_file(frame.file_name):
                 return
             yield SourceLine(frame.file_name, frame.line_num, frame.function_name)
+
+
+def is_plumbing(filename: str) -> bool:
+    """All of JAX but its `scipy`, whose functions make decisions of their own, and jaxtui."""
+    return is_hidden(filename) and not filename.startswith(_SCIPY)
 
 
 def is_jax_file(filename: str) -> bool:

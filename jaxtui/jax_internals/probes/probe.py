@@ -18,8 +18,8 @@ from jax._src.lib.mlir.dialects import hlo
 
 from jaxtui.base.faults import faults_reported
 from jaxtui.base.per_thread import PerThread
-from jaxtui.jax_internals.cache_keys import traced_apart
 from jaxtui.jax_internals.hooks import launch_hook, optional
+from jaxtui.jax_internals.hooks.cache_keys import traced_apart
 from jaxtui.jax_internals.hooks.waiting import PendingCalls
 from jaxtui.jax_internals.ir.stripping import PROBE
 from jaxtui.jax_internals.probes.host_call import Placement, effect_of, placement_of

@@ -17,7 +17,7 @@ from jaxtui.capture.layers.names import ModuleNames
 from jaxtui.capture.stack.frames import running_frame
 from jaxtui.inspection.variables.libraries import traits
 from jaxtui.jax_internals import arrays
-from jaxtui.jax_internals.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.cache_keys import traced_apart
 from jaxtui.jax_internals.hooks.eager_trace import is_recorded
 from jaxtui.jax_internals.ir.sites import is_jax_file, replace_scope
 from jaxtui.jax_internals.probes.probe import bind_probe

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxtui.base import progress
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.io_answers import up_to_the_failure
 from jaxtui.jax_internals.ir.nodes import Address, Loop, Op, ProbeOp, Program
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.drift import Computation, Drift
@@ -41,7 +42,8 @@ def record(call: Replayable, focus: Focus, known: dict[int, Any] | None = None) 
     budget, program = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET, call.program
     progress.stage("recording its lines", min(cost(program), len(program.ops) + budget))
     recorder = _Recorder(call, focus, known or {}, budget)
-    Walker(recorder).walk(program, call.arguments)
+    with up_to_the_failure():
+        Walker(recorder).walk(program, call.arguments)
     return Recording(recorder.writer.entries, recorder.writer.stops, recorder.drift.settle())
 
 

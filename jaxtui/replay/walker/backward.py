@@ -1,4 +1,4 @@
-"""Walks from one element of a program's output back to its source, for a follower."""
+"""Walks from one element of a value back to its source, for a follower."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,11 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxtui.jax_internals.ir.nodes import Cond, Loop, Op, Program, ShardMap
-from jaxtui.replay.walker.forward import branch_taken
+from jaxtui.jax_internals.ir.nodes import Cond, Loop, Op, ShardMap, While
 from jaxtui.replay.walker.loops import LoopRun
 from jaxtui.replay.walker.machines import Machine, Shards
-from jaxtui.replay.walker.tape import Tape
+from jaxtui.replay.walker.scene import Scene
 from jaxtui.stops.arrays import Array
 from jaxtui.stops.summary import Index, unravel
 
@@ -33,18 +32,25 @@ class OpRun:
     """The operation that the walk has come to. `result` is the position of the one it follows."""
 
     op: Op
-    program: Program
-    values: Sequence[Any]
-    results: Sequence[Any]
+    scene: Scene
     result: int
-    iterations: tuple[int, ...]
+
+    @property
+    def values(self) -> Sequence[Any]:
+        return self.scene.operands(self.op)
+
+    @property
+    def output(self) -> Any:
+        return self.scene.tape.value(self.op.outputs[self.result])
 
 
 class Follower(Protocol):
     """Knows what is being followed, such as a NaN, and nothing of control flow."""
 
-    def detour(self, tape: Tape, position: int, machine: Machine) -> tuple[int, Index] | None:
-        """A slot and an element to follow instead of the result of this operation."""
+    def on_slot(
+        self, scene: Scene, slot: int, index: Index, machine: Machine
+    ) -> tuple[int, Index] | None:
+        """The walk has come to this element. It follows the one that is returned instead."""
 
     def source_of(self, run: OpRun, index: Index, machine: Machine) -> Element | None:
         """For an operation with no body. None ends the walk."""
@@ -60,13 +66,24 @@ class Follower(Protocol):
     def on_whole(self, run: OpRun, index: Index | None, machine: Machine) -> None:
         """The walk ends at an operation whose body it cannot follow."""
 
-    def on_constant(self, program: Program, slot: int) -> None:
+    def on_constant(self, scene: Scene, slot: int) -> None:
         """The walk ends at a constant."""
 
 
-def follow(tape: Tape, output: int, index: Index, follower: Follower) -> Element | None:
-    """Return the element of an argument that the walk leads to, if it does not end before."""
-    return _Walk(follower).follow(tape, tape.program.outputs[output], index, Machine(), ())
+def follow(scene: Scene, slot: int, index: Index, follower: Follower) -> Element | None:
+    """Return the element of the call's argument that the walk leads to, if it goes so far."""
+    walk = _Walk(follower)
+    found = walk.within(scene, slot, index, scene.machine)
+    while found and scene.parent and (op := scene.op):
+        if isinstance(op, While) and scene.program is op.test:
+            slot = (*op.split(op.inputs)[0], *op.outputs)[found.operand]
+        elif found := walk.out_of(scene, found):
+            slot = op.inputs[found.operand]
+        else:
+            return None
+        scene = scene.parent
+        found = walk.within(scene, slot, found.index, found.machine)
+    return found
 
 
 class _Walk:
@@ -75,98 +92,96 @@ class _Walk:
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
 
-    def follow(
-        self, tape: Tape, slot: int, index: Index, machine: Machine, iterations: tuple[int, ...]
-    ) -> Element | None:
-        program = tape.program
-        while op := program.producer(slot):
-            if detour := self._follower.detour(tape, op.position, machine):
+    def within(self, scene: Scene, slot: int, index: Index, machine: Machine) -> Element | None:
+        program = scene.program
+        while True:
+            if detour := self._follower.on_slot(scene, slot, index, machine):
                 slot, index = detour
                 continue
-            here = OpRun(op, program, *tape.around(op.position), op.outputs.index(slot), iterations)
-            if (element := self._through(here, index, machine)) is None:
+            if (op := program.producer(slot)) is None:
+                break
+            element = self._through(OpRun(op, scene, op.outputs.index(slot)), index, machine)
+            if element is None:
                 return None
             slot, index, machine = op.inputs[element.operand], element.index, element.machine
         if slot in program.inputs:
             return Element(program.inputs.index(slot), index, machine)
-        self._follower.on_constant(program, slot)
+        self._follower.on_constant(scene, slot)
         return None
 
-    def _through(self, here: OpRun, index: Index, machine: Machine) -> Element | None:
-        op, values = here.op, here.values
-        if isinstance(op, Cond):
-            tape = Tape(op.body_at(branch_taken(op, values[0], machine)), values[1:], machine)
-            found = self._enter(here, tape, here.result, index, machine)
-            return found and replace(found, operand=found.operand + 1)
+    def out_of(self, scene: Scene, found: Element) -> Element | None:
+        """From an input of a body to an operand of its operation."""
+        op, parent = scene.op, scene.parent
+        assert op and parent
         if isinstance(op, Loop):
-            return self._through_loop(op, here, index, machine)
+            return self._back_through_steps(op, scene, found)
         if not isinstance(op, ShardMap):
-            return self._follower.source_of(here, index, machine)
-        if machine.device is None:
-            return self._through_shards(op, here, index)
-        self._follower.on_whole(here, index, machine)
-        return None
-
-    def _enter(
-        self,
-        here: OpRun,
-        tape: Tape,
-        output: int,
-        index: Index | None,
-        machine: Machine,
-        steps: tuple[int, ...] = (),
-    ) -> Element | None:
-        at = self._follower.element_in(machine.local(tape.output(output)), index)
-        if at is None:
-            self._follower.on_whole(
-                here, None, Machine() if isinstance(here.op, ShardMap) else machine
-            )
-            return None
-        slot = tape.program.outputs[output]
-        return self.follow(tape, slot, at, machine, (*here.iterations, *steps))
-
-    def _through_shards(self, op: ShardMap, here: OpRun, index: Index) -> Element | None:
-        shards, shape = Shards(op), here.results[here.result].shape
-        places = shards.positions(shape, op.out_specs[here.result])
-        flat = int(np.ravel_multi_index(index, shape)) if shape else 0
-        machine, at = shards.split_index(unravel(int((places == flat).argmax()), places.shape))
-        tape = Tape(op.body, shards.enter(here.values), machine)
-        if (found := self._enter(here, tape, here.result, at, machine)) is None:
-            return None
-        shape = np.shape(here.values[found.operand])
-        places = shards.positions(shape, op.in_specs[found.operand])
+            return replace(found, operand=found.operand + 1)
+        shape = parent.program.types[op.inputs[found.operand]].shape
+        places = Shards(op).positions(shape, op.in_specs[found.operand])
         flat = int(places[found.machine.whole_index(found.index)])
         return Element(found.operand, unravel(flat, shape), Machine())
 
-    def _through_loop(
-        self, op: Loop, here: OpRun, start: Index, machine: Machine
-    ) -> Element | None:
-        loop = LoopRun(op, here.values, machine)
-        first_carry = len(loop.tested) + len(loop.constants)
-        leaf, carried, step = here.result, len(loop.initial), loop.length
-        value = machine.local(here.results[leaf])[start]
-        index: Index | None = start
-        for jumps in range(_MAX_JUMPS):
+    def _through(self, here: OpRun, index: Index, machine: Machine) -> Element | None:
+        op, scene = here.op, here.scene
+        if isinstance(op, Cond):
+            inside, at = scene.in_branch(op, machine), index
+        elif isinstance(op, Loop) and here.result >= len(scene.loop(op).initial):
+            inside, at = scene.in_step(op, op.iteration(index[0]), machine), index[1:]
+        elif isinstance(op, Loop):
+            loop = scene.loop(op)
+            loop.machine, value = machine, machine.local(here.output)[index]
+            if not loop.length:
+                return Element(len(loop.tested) + len(loop.constants) + here.result, index, machine)
+            first = self._follower.step_that_made(loop, loop.length, here.result, index, value)
+            if first < 0 and op.has_lanes:
+                return Element(len(loop.tested) + len(loop.constants) + here.result, index, machine)
+            # If it was so from the start, one exact step tells whether that is why it still is.
+            step = loop.length - 1 if first < 0 else min(first, loop.length - 1)
+            inside, at = scene.in_step(op, step, machine), index
+        elif not isinstance(op, ShardMap):
+            return self._follower.source_of(here, index, machine)
+        elif machine.device is None:
+            shards, shape = Shards(op), here.output.shape
+            places = shards.positions(shape, op.out_specs[here.result])
+            flat = int(np.ravel_multi_index(index, shape)) if shape else 0
+            machine, at = shards.split_index(unravel(int((places == flat).argmax()), places.shape))
+            inside = scene.in_shards(op, machine)
+        else:
+            self._follower.on_whole(here, index, machine)
+            return None
+        found = self._enter(here, inside, at)
+        return found and self.out_of(inside, found)
+
+    def _enter(self, here: OpRun, inside: Scene, index: Index | None) -> Element | None:
+        slot = inside.program.outputs[here.result]
+        if (at := self._follower.element_in(inside.local(slot), index)) is None:
+            outer = Machine() if isinstance(here.op, ShardMap) else inside.machine
+            self._follower.on_whole(here, None, outer)
+            return None
+        return self.within(inside, slot, at, inside.machine)
+
+    def _back_through_steps(self, op: Loop, scene: Scene, found: Element) -> Element | None:
+        parent = scene.parent
+        assert parent is not None
+        loop = parent.loop(op)
+        for jumps in range(1, _MAX_JUMPS):
+            leaf, machine = found.operand - len(loop.constants), found.machine
+            outside = replace(found, operand=len(loop.tested) + found.operand)
+            if leaf >= len(loop.initial):
+                return replace(outside, index=(op.iteration(scene.step), *found.index))
+            if leaf < 0 or not scene.step:
+                return outside
             loop.machine = machine
-            if leaf >= carried:
-                step, index = op.iteration(start[0]), start[1:]
-            else:
-                index = index if jumps < _JUMPS_BY_ELEMENT else None
-                first = self._follower.step_that_made(loop, step, leaf, index, value)
-                # It was so from the start. One exact step tells whether that is why it still is.
-                if first < 0 and (jumps or not step or op.has_lanes):
-                    if index is None:
-                        index = self._follower.element_in(machine.local(loop.initial[leaf]), None)
-                    return Element(first_carry + leaf, index or (), machine)
-                step = step - 1 if first < 0 else min(first, step - 1)
-            inputs = loop.inputs(step, loop.carry_before(step))
-            tape = Tape(op.body, inputs, machine)
-            if (found := self._enter(here, tape, leaf, index, machine, loop.counted(step))) is None:
+            value = machine.local(scene.tape.value(op.body.inputs[found.operand]))[found.index]
+            index = found.index if jumps < _JUMPS_BY_ELEMENT else None
+            first = self._follower.step_that_made(loop, scene.step, leaf, index, value)
+            if first < 0:
+                at = self._follower.element_in(machine.local(loop.initial[leaf]), index)
+                return replace(outside, index=at or ())
+            scene = parent.in_step(op, min(first, scene.step - 1), machine)
+            if (earlier := self._enter(OpRun(op, parent, leaf), scene, index)) is None:
                 return None
-            leaf, index, machine = found.operand - len(loop.constants), found.index, found.machine
-            if not 0 <= leaf < carried:
-                index = index if leaf < 0 else (op.iteration(step), *index)
-                return Element(len(loop.tested) + found.operand, index, machine)
-            value = machine.local(inputs[found.operand])[index]
-        self._follower.on_whole(here, start, machine)
+            found = earlier
+        self._follower.on_whole(OpRun(op, parent, leaf), None, machine)
         return None

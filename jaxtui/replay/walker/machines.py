@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtui.base import progress
+from jaxtui.jax_internals.ir.io_answers import FailedAgain
 from jaxtui.jax_internals.ir.nodes import Op, ShardMap
 from jaxtui.replay.walker.shortcuts import shortcut
 from jaxtui.stops.arrays import Array
@@ -28,6 +29,8 @@ class Machine:
 
     def apply(self, op: Op, values: Sequence[Any]) -> Sequence[Any]:
         progress.tick()
+        if op.may_fail and op.answers.fails_with(values):
+            raise FailedAgain
         result = shortcut(op, values)
         return op.bind(values) if result is None else [result]
 

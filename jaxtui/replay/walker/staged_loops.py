@@ -49,10 +49,12 @@ def advanced(op: Loop, start: Any, end: Any, flat: Any, is_nan: Any, *values: An
 
 
 def can_be_bad(array: Any) -> bool:
-    return bool(array.size) and is_float(array)
+    return bool(array.size) and (is_float(array) or array.dtype == bool)
 
 
 def is_bad(array: Any, flat: Any, is_nan: Any, library: Any = np) -> Any:
-    """Whether the element at `flat` is NaN, or inf. With a negative `flat`, any element counts."""
-    bad = library.where(is_nan, library.isnan(array), library.isinf(array)).ravel()
+    """Whether the element at `flat` is NaN, or inf, or true. With a negative one, any counts."""
+    bad = array.ravel()
+    if array.dtype != bool:
+        bad = library.where(is_nan, library.isnan(bad), library.isinf(bad))
     return library.where(flat < 0, bad.any(), bad[library.clip(flat, 0, bad.size - 1)])

@@ -24,17 +24,14 @@ class Tape:
         self._revisited: tuple[int, dict[int, Any]] = -1, {}
 
     def output(self, number: int) -> Any:
-        slot = self.program.outputs[number]
-        while slot not in self._front:
-            self._advance()
-        return self._front[slot]
+        return self.value(self.program.outputs[number])
 
-    def around(self, position: int) -> tuple[list[Any], list[Any]]:
-        """The operands and the results of an operation that has run."""
-        segment = bisect.bisect_right(self._starts, position) - 1
-        values = self._front if segment == len(self._starts) - 1 else self._values_of(segment)
-        op = self.program.ops[position]
-        return [values[slot] for slot in op.inputs], [values[slot] for slot in op.outputs]
+    def value(self, slot: int) -> Any:
+        if (op := self.program.producer(slot)) is None:
+            return self._alive[0][slot]
+        while self._done <= op.position:
+            self._advance()
+        return self._front[slot] if slot in self._front else self._values_at(op.position)[slot]
 
     def hand_over(self) -> dict[int, Any]:
         """Give up the values that it holds, by slot, so that another run need not compute them."""
@@ -51,11 +48,12 @@ class Tape:
         self._front_bytes += self._run(self._done, self._front)
         self._done += 1
 
-    def _values_of(self, segment: int) -> dict[int, Any]:
+    def _values_at(self, position: int) -> dict[int, Any]:
+        segment = bisect.bisect_right(self._starts, position) - 1
         if self._revisited[0] != segment:
             self._revisited = segment, dict(self._alive[segment])
-            for position in range(self._starts[segment], self._starts[segment + 1]):
-                self._run(position, self._revisited[1])
+            for earlier in range(self._starts[segment], self._starts[segment + 1]):
+                self._run(earlier, self._revisited[1])
         return self._revisited[1]
 
     def _run(self, position: int, values: dict[int, Any]) -> int:

@@ -63,7 +63,7 @@ def add_while_running(break_in: BreakIn, spec: BreakpointSpec) -> None:
         BREAKPOINTS.specs.remove(spec)
         raise ValueError(_EDITED.format(os.path.basename(edited[0])))
     if any((point, spec.condition) not in before.items() for point in planted):
-        from jaxtui.jax_internals.cache_keys import retrace_from_now_on
+        from jaxtui.jax_internals.hooks.cache_keys import retrace_from_now_on
 
         retrace_from_now_on()
 

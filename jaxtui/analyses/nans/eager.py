@@ -1,0 +1,239 @@
+"""Keeps the eager operations that make or hand on a NaN, and stops once such a NaN does harm.
+
+It does when the program prints or converts it, when `grad` returns it, and when a check raises
+because of it. One that reaches a compiled call is found by that call's search.
+"""
+
+import atexit
+import functools
+import itertools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.analyses.nans import births, wording
+from jaxtui.analyses.nans.checker import NanChecker, raising
+from jaxtui.analyses.nans.explain import Suspect
+from jaxtui.analyses.nans.failure import behind_flag
+from jaxtui.analyses.nans.history import tell_handled
+from jaxtui.analyses.nans.lineage import LINEAGE, ByArray, KeptCall
+from jaxtui.analyses.nans.outputs import bad_elements, trouble_in
+from jaxtui.base.faults import faults_reported, report_fault
+from jaxtui.base.live_frames import stack_from
+from jaxtui.capture.stack.callers import stop_in_callers
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.hooks import checks, eager_ops, leaving
+from jaxtui.jax_internals.hooks.launch_hook import is_unwatched, unwatched
+from jaxtui.jax_internals.ir.nodes import Program
+from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
+from jaxtui.jax_internals.stack.callback import find_origin, visible_frames
+from jaxtui.jax_internals.workbench import own_arithmetic
+from jaxtui.replay.call import Replayable, handing_on, replayable
+from jaxtui.session.session import is_ignored
+from jaxtui.stops.source import is_library
+
+
+@dataclass
+class _LibrarysGradient:
+    """A bad one. The library may test it, as a sampler's `init` does, before the user gets it."""
+
+    array: Any
+    outcome: str
+    is_loss_finite: bool
+    call: FrameType
+    """The outermost frame of the library."""
+    tested_at: SourceLine | None = None
+
+
+class EagerWatch:
+    """Listens to every eager operation, and has its checker explain a NaN that does harm."""
+
+    def __init__(self, checker: NanChecker) -> None:
+        self._checker, self._makers = checker, LINEAGE.makers
+        self._tested: ByArray[Any] = ByArray()
+        """For a flag, the array with a NaN that it was made of."""
+        self._pending: list[_LibrarysGradient] = []
+        checker.show_tested = self._show_tested
+
+    def start(self) -> None:
+        eager_ops.listen(self._on_operation)
+        leaving.listen(self._on_read, self._on_gradient)
+        checks.listen(self._on_throw)
+        atexit.register(self._settle_pending)
+
+    def _on_operation(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        # This runs for each operation of the program, so the healthy way through it is short.
+        if is_unwatched():
+            return
+        try:
+            outputs = (
+                jax.tree.leaves(result) if isinstance(result, list | tuple | dict) else [result]
+            )
+            trouble = [trouble_in(output) for output in outputs]
+            if (self._makers.entries or any(trouble)) and not is_ignored():
+                self._note(function, args, kwargs, outputs, trouble)
+        except jax.errors.JaxRuntimeError:
+            return  # The program meets it when it reads the result.
+        except Exception as error:  # noqa: BLE001
+            report_fault(error, "check an eager operation")
+
+    def _note(
+        self, function: Any, args: Any, kwargs: Any, outputs: list[Any], trouble: list[str]
+    ) -> None:
+        self._settle_pending(sys._getframe())
+        flags = [output for output in outputs if getattr(output, "dtype", None) == np.bool_]
+        if flags or any(trouble):
+            operands = jax.tree.leaves((args, kwargs))
+            if any(trouble):
+                self._keep(function, (args, kwargs), operands, outputs, trouble)
+            self._note_test(flags, [*operands, *outputs])
+        if self._makers.dead:
+            self._tested.forget_the_dead()
+            self._makers.forget_the_dead()
+            if not self._makers.entries:
+                leaving.watch_numpy(False)
+
+    def _keep(
+        self, function: Any, given: Any, operands: list[Any], outputs: list[Any], trouble: list[str]
+    ) -> None:
+        if any(isinstance(x, np.ndarray) for x in operands):  # The program may change it in place.
+            given = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, given)
+        site, has_nan = Site.of_eager_operation(), "nan" in trouble
+        kept = KeptCall(
+            functools.partial(_replayable, function, given[0], given[1], site),
+            has_nan,
+            site,
+            first_bad_output=trouble.index("nan" if has_nan else "inf"),
+            size=sum(x.nbytes for x in operands if isinstance(x, jax.Array | np.ndarray)),
+        )
+        makers = list(filter(None, map(LINEAGE.maker_of, operands)))
+        kept.first = next((one.root for one in makers if one.has_nan and has_nan), None)
+        if kept.first is None:
+            found = set(map(trouble_in, operands)) if has_nan or not makers else {"inf"}
+            kept.is_birth = has_nan and "nan" not in found
+            if kept.is_birth or not any(found):
+                births.keep_frames(kept)
+        elif kept.first.is_told:
+            kept.replayable, kept.size = None, 0
+        LINEAGE.keep(kept, ((at, output) for at, output in enumerate(outputs) if trouble[at]))
+        if has_nan:
+            leaving.watch_numpy(True)
+
+    def _note_test(self, flags: list[Any], sources: list[Any]) -> None:
+        for source in sources if flags else ():
+            maker = LINEAGE.maker_of(source)
+            tested = source if maker and maker.has_nan else self._tested.get(source)
+            for flag in flags if tested is not None else ():
+                self._tested.set(flag, tested)
+            for gradient in self._pending if maker else ():
+                own = LINEAGE.maker_of(gradient.array)
+                if own and maker and own.root is maker.root:
+                    gradient.tested_at = gradient.tested_at or _innermost(Site.of_eager_operation())
+
+    def _on_read(self, array: Any, reader: FrameType) -> None:
+        if (
+            id(array) in self._makers.entries
+            and self._is_programs()
+            and leaving.is_conversion(reader)
+        ):
+            self._settle_pending(reader)
+            self._look_into(array, f"It is printed or converted at {_place_of(reader)}.")
+
+    def _on_gradient(self, value: Any, gradients: Any, caller: FrameType) -> None:
+        if not (self._makers.entries and self._is_programs()):
+            return
+        loss, *leaves = (arrays.beneath_vmap(x)[0] for x in jax.tree.leaves((value, gradients)))
+        bad = [x for x in leaves if self._is_news(x)]
+        if not bad:
+            return
+        is_loss_finite = LINEAGE.maker_of(loss) is None
+        array = loss if self._is_news(loss) else bad[0]
+        frames = visible_frames(caller, True)
+        outcome = f"It reaches the result of `grad` at {_place_of(caller)}."
+        if library := list(itertools.takewhile(_is_librarys, frames)):
+            self._pending.append(_LibrarysGradient(array, outcome, is_loss_finite, library[-1]))
+        else:
+            self._look_into(array, outcome, is_loss_finite)
+
+    def _on_throw(self, flags: Sequence[Any], message: str) -> None:
+        if not self._is_programs():
+            return
+        for flag in flags:
+            if found := self._checker.unthrown.get(flag):
+                launch, number, output = found
+                search = functools.partial(behind_flag, output=output)
+                with unwatched(), faults_reported("explain this error"):
+                    self._checker.look_into_error(launch, number, search, message)
+                return
+        self._show_tested(flags, raising(message))
+
+    def _show_tested(self, flags: Sequence[Any], outcome: str) -> bool:
+        tested = (self._tested.get(flag) for flag in flags)
+        return any(self._look_into(array, outcome) for array in tested if array is not None)
+
+    def _settle_pending(self, here: FrameType | None = None) -> None:
+        """For the gradients whose libraries have returned."""
+        for gradient in list(self._pending):
+            if any(frame is gradient.call for frame in stack_from(here)):
+                continue
+            self._pending.remove(gradient)
+            maker = LINEAGE.maker_of(gradient.array)
+            if maker and gradient.tested_at and not self._checker.is_strict:
+                maker.root.is_told = True
+                birth = maker.root.site.line if maker.root.site else None
+                tell_handled(f"born at {wording.line(birth)}", gradient.tested_at)
+            else:
+                self._look_into(gradient.array, gradient.outcome, gradient.is_loss_finite)
+
+    def _is_news(self, array: Any) -> bool:
+        kept, output = self._makers.get(array) or (None, 0)
+        if kept is None or kept.root.is_told or output in kept.judged:
+            return False
+        return trouble_in(array) == "nan" or self._checker.infs
+
+    def _is_programs(self) -> bool:
+        """A callback's NaN is judged by the call that it is part of."""
+        return not (is_unwatched() or is_ignored() or find_origin(sys._getframe()).compiled)
+
+    def _look_into(self, array: Any, outcome: str, is_loss_finite: bool | None = None) -> bool:
+        """Return whether it was a stop."""
+        with unwatched(), faults_reported("explain this NaN"):
+            if not (self._is_news(array) and (found := self._makers.get(array))):
+                return False
+            kept, output = found
+            kept.judged.add(output)
+            suspect = Suspect(
+                "eager code", {}, {0: ("a value", array)}, functools.partial(handing_on, array),
+                kept=kept, outcome=outcome, is_loss_finite=is_loss_finite,
+            )  # fmt: skip
+            base, bad = stop_in_callers([array]), bad_elements([array])
+            if report := self._checker.search(suspect, bad, base, lambda verdict: None):
+                kept.root.is_told = True
+                self._checker.show(report)
+            return report is not None
+        return False
+
+
+def _replayable(function: Any, args: Any, kwargs: Any, site: Site, _: Program | None) -> Replayable:
+    with own_arithmetic(x for x in jax.tree.leaves(args) if isinstance(x, jax.Array)):
+        launch = eager_ops.launch_of(function, args, kwargs)
+    return replayable(replace(launch, site=site.inside(launch.name)))
+
+
+def _is_librarys(frame: FrameType) -> bool:
+    return is_library(frame.f_code.co_filename)
+
+
+def _innermost(site: Site) -> SourceLine | None:
+    return next((place for place in site.places if not is_plumbing(place.filename)), None)
+
+
+def _place_of(innermost: FrameType) -> str:
+    frames = visible_frames(innermost, True)
+    frame = next(itertools.filterfalse(_is_librarys, frames), innermost)
+    return wording.line(SourceLine(frame.f_code.co_filename, frame.f_lineno, ""))

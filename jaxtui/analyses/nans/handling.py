@@ -1,0 +1,113 @@
+"""Decides whether a call has handled a NaN: it has tested it, and chosen a finite state instead."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxtui.analyses.nans.search import Trail
+from jaxtui.analyses.nans.state import updated_by
+from jaxtui.jax_internals.ir.nodes import Cond, Loop, Op, While
+from jaxtui.replay.walker.decisions import Deciders
+from jaxtui.replay.walker.floats import is_float
+from jaxtui.replay.walker.scene import Scene
+
+
+@dataclass(frozen=True)
+class _Rejection:
+    scene: Scene
+    op: Op
+
+
+def handler_of(trail: Trail) -> Op | None:
+    """The `where` or the `cond` that has kept this trail's value out of the state."""
+    for scene, spoilt in _scenes_around(trail):
+        for rejection in _rejections(scene, spoilt):
+            is_for_it = _is_decided_by_a_bad_value(rejection)
+            if is_for_it and _reaches_state(rejection) and not _gives_up(rejection):
+                return rejection.op
+    return None
+
+
+def _scenes_around(trail: Trail) -> Iterator[tuple[Scene, set[int]]]:
+    """Each with the slots at which the value enters it. The outer ones are the cheaper to run."""
+    seeds: dict[Scene, set[int]] = {}
+    for foothold, slots in trail.footholds.items():
+        seeds.setdefault(foothold, set()).update(slots)
+        for scene in foothold.outwards():
+            if scene.parent and scene.op:
+                bad = (slot for slot in scene.op.outputs if _is_bad(scene.parent, slot))
+                seeds.setdefault(scene.parent, set()).update(bad)
+    return iter(sorted(seeds.items(), key=lambda item: len(list(item[0].outwards()))))
+
+
+def _rejections(scene: Scene, spoilt: set[int]) -> Iterator[_Rejection]:
+    """The choices that are offered a value which the trail's has spoilt, and do not take it.
+
+    One that is differentiated only masks the loss, and its gradient gets the NaN all the same.
+    """
+    for op in scene.program.ops:
+        if spoilt.isdisjoint(op.inputs):
+            continue
+        spoilt.update(slot for slot in op.outputs if _is_bad(scene, slot))
+        if op.site.is_differentiated:
+            continue
+        if _rejects(scene, op):
+            yield _Rejection(scene, op)
+        if isinstance(op, Cond):
+            inside = scene.in_branch(op)
+            pairs = zip(inside.program.inputs, op.inputs[1:], strict=True)
+            yield from _rejections(inside, {inner for inner, outer in pairs if outer in spoilt})
+
+
+def _rejects(scene: Scene, op: Op) -> bool:
+    offered = [slot for slot in op.inputs[1:] if _is_bad(scene, slot)]
+    if op.name == "select_n" and offered:
+        is_finite = np.isfinite(scene.local(op.outputs[0]))
+        return any((is_finite & ~np.isfinite(scene.local(slot))).any() for slot in offered)
+    floats = (slot for slot in op.outputs if is_float(scene.program.types[slot]))
+    return isinstance(op, Cond) and bool(offered) and not all(_is_bad(scene, s) for s in floats)
+
+
+def _is_decided_by_a_bad_value(rejection: _Rejection) -> bool:
+    tests = Deciders(rejection.scene, rejection.op.inputs[:1], follows_replacements=True)
+    return any(_is_bad(test.scene, slot) for test in tests for slot in test.op.inputs)
+
+
+def _reaches_state(rejection: _Rejection) -> bool:
+    """Whether what was chosen goes into a loop's carry, or into the update of an argument."""
+    slots: Collection[int] = rejection.op.outputs
+    for scene in rejection.scene.outwards():
+        program, reached = scene.program, set(slots)
+        for op in program.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        outputs = [
+            position
+            for position, slot in enumerate(program.outputs)
+            if slot in reached and is_float(program.types[slot]) and not _is_bad(scene, slot)
+        ]
+        if (around := scene.op) is None:
+            return any(updated_by(program)[output] for output in outputs)
+        if isinstance(around, Loop):
+            return any(output < len(around.split(around.inputs)[2]) for output in outputs)
+        slots = [around.outputs[output] for output in outputs]
+    return False
+
+
+def _gives_up(rejection: _Rejection) -> bool:
+    """A `while_loop` whose last step still rejects has found nothing good.
+
+    One that draws random numbers is a sampler, for which a single rejection is an answer.
+    """
+    op, outer = rejection.scene.op, rejection.scene.parent
+    if not (isinstance(op, While) and outer):
+        return False
+    length = outer.loop(op).length
+    is_sampler = any(inner.name in ("random_bits", "threefry2x32") for inner in op.inner_ops())
+    steps = range(length - 1 - is_sampler, length)
+    return all(step >= 0 and _rejects(outer.in_step(op, step), rejection.op) for step in steps)
+
+
+def _is_bad(scene: Scene, slot: int) -> bool:
+    return is_float(scene.program.types[slot]) and not np.isfinite(scene.local(slot)).all()

@@ -1,0 +1,163 @@
+"""Finds the comparisons that have decided a value, behind a branch, a choice or a check."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxtui.jax_internals.ir.nodes import Cond, Loop, Op, While
+from jaxtui.replay.walker.floats import is_float
+from jaxtui.replay.walker.scene import Scene
+from jaxtui.stops.summary import Index, unravel
+
+TESTS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "is_finite": ""}
+_LAST_STEPS = 8
+"""Of a loop. A solver may accept a small step between those that it rejects."""
+_MAX_SCENES = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Decider:
+    """A comparison that a value depends on."""
+
+    scene: Scene
+    op: Op
+    is_direct: bool
+    """Only booleans and integers lie between it and that value."""
+    outcome: bool | None
+    """The result that has counted, if logic alone tells."""
+
+    @property
+    def index(self) -> Index:
+        """An element that has that result."""
+        results = self.scene.local(self.op.outputs[0])
+        return unravel(int((results == self.outcome).argmax()), results.shape)
+
+
+@dataclass(frozen=True)
+class _Lead:
+    scene: Scene
+    slot: int
+    is_direct: bool = True
+    outcome: bool | None = None
+
+
+class Deciders:
+    """Goes back from some slots, the nearest tests first, along what has really counted."""
+
+    def __init__(
+        self,
+        scene: Scene,
+        slots: Iterable[int],
+        outcome: bool | None = None,
+        far: bool = True,
+        follows_replacements: bool = False,
+    ) -> None:
+        """Unless it goes `far`, it ends at the first float on each way."""
+        self.arguments: list[int] = []
+        """The positions of the call's arguments that it has come to directly."""
+        self._far, self._follows_replacements = far, follows_replacements
+        self._near = deque(_Lead(scene, slot, True, outcome) for slot in slots)
+        self._later: deque[tuple[_Lead, Loop, int]] = deque()
+        """Leads into a step that has not been computed, with their scenes still the loop's."""
+        self._scenes: dict[tuple[Scene, Op, int], Scene] = {}
+
+    def __iter__(self) -> Iterator[Decider]:
+        seen: set[tuple[Scene, int]] = set()
+        while self._near or self._later:
+            if not self._near:
+                lead, loop, step = self._later.popleft()
+                self._enter(lead, loop, step)
+                continue
+            lead = self._near.popleft()
+            scene, program = lead.scene, lead.scene.program
+            if (scene, lead.slot) in seen:
+                continue
+            seen.add((scene, lead.slot))
+            if is_float(program.types[lead.slot]):
+                if not self._far:
+                    continue
+                lead = replace(lead, is_direct=False, outcome=None)
+            if op := program.producer(lead.slot):
+                if op.name in TESTS and scene.local(lead.slot).size:
+                    yield Decider(scene, op, lead.is_direct, lead.outcome)
+                self._through(lead, op)
+            elif lead.slot in program.inputs:
+                self._out(lead, program.inputs.index(lead.slot))
+
+    def _add(self, lead: _Lead, slots: Iterable[int], outcome: bool | None = None) -> None:
+        self._near += (replace(lead, slot=slot, outcome=outcome) for slot in slots)
+
+    def _through(self, lead: _Lead, op: Op) -> None:
+        scene, result = lead.scene, op.outputs.index(lead.slot)
+        if isinstance(op, Cond):
+            self._add(lead, op.inputs[:1])
+            self._enter(replace(lead, slot=result), op, 0)
+        elif isinstance(op, Loop):
+            self._add(lead, op.inputs if not scene.loop(op).length else ())
+            if isinstance(op, While):
+                self._enter(replace(lead, slot=0, outcome=False), op, -1)
+            if length := scene.loop(op).length:
+                self._later.append((replace(lead, slot=result), op, length - 1))
+        elif op.name == "select_n":
+            if self._follows_replacements or not _replaces_a_nan(scene, op):
+                self._add(lead, op.inputs[:1])
+            chosen = np.unique(scene.local(op.inputs[0])).astype(int)
+            self._add(lead, (op.inputs[1:][i] for i in chosen if i < len(op.inputs) - 1))
+        elif op.name in ("and", "or") and scene.local(lead.slot).dtype == bool:
+            settles = op.name == "or"  # One operand of this value is enough for the result.
+            enough = [slot for slot in op.inputs if (scene.local(slot) == settles).any()]
+            is_settled = enough and lead.outcome in (None, settles)
+            outcome = settles if is_settled else not settles
+            self._add(lead, enough if is_settled else op.inputs, outcome)
+        elif op.name == "not" and lead.outcome is not None:
+            self._add(lead, op.inputs, not lead.outcome)
+        else:
+            self._add(lead, op.inputs, None if op.name in TESTS else lead.outcome)
+
+    def _enter(self, lead: _Lead, op: Cond | Loop, step: int) -> None:
+        """The lead's slot is the position of a result. Step -1 is a loop's last test."""
+        outer, key = lead.scene, (lead.scene, op, step)
+        if key not in self._scenes:
+            if len(self._scenes) >= _MAX_SCENES:
+                return
+            if isinstance(op, Cond):
+                self._scenes[key] = outer.in_branch(op)
+            elif isinstance(op, While) and step < 0:
+                self._scenes[key] = outer.in_last_test(op)
+            else:
+                self._scenes[key] = outer.in_step(op, step)
+        inner = self._scenes[key]
+        self._near.append(replace(lead, scene=inner, slot=inner.program.outputs[lead.slot]))
+
+    def _out(self, lead: _Lead, position: int) -> None:
+        scene, op = lead.scene, lead.scene.op
+        if scene.parent is None or op is None:
+            self.arguments += [position] * lead.is_direct
+            return
+        outside = replace(lead, scene=scene.parent)
+        if not isinstance(op, Loop):
+            self._add(outside, [op.inputs[position + isinstance(op, Cond)]], lead.outcome)
+            return
+        tested, constants, initial, _ = op.split(op.inputs)
+        if isinstance(op, While) and scene.program is op.test:
+            self._add(outside, [(*tested, *op.outputs)[position]], lead.outcome)
+            return
+        leaf = position - len(constants)
+        steps_back = sum(key[:2] == (scene.parent, op) for key in self._scenes)
+        is_known = (scene.parent, op, scene.step - 1) in self._scenes
+        if 0 <= leaf < len(initial) and scene.step and (is_known or steps_back < _LAST_STEPS):
+            self._later.append((replace(outside, slot=leaf), op, scene.step - 1))
+        else:
+            self._add(outside, [op.inputs[len(tested) + position]], lead.outcome)
+
+
+def _replaces_a_nan(scene: Scene, op: Op) -> bool:
+    """As `nan_to_num` does. What follows is then decided by a constant, and not by the NaN."""
+    if not is_float(scene.program.types[op.outputs[0]]):
+        return False
+    cases = op.inputs[1:]
+    return any(np.isnan(scene.local(slot)).any() for slot in cases) and any(
+        scene.program.is_constant(slot) and np.isfinite(scene.local(slot)).all() for slot in cases
+    )
