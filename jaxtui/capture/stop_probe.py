@@ -22,6 +22,7 @@ from jaxtui.capture.token import Token
 from jaxtui.engine.judging import judge
 from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals import arrays as jax_arrays
+from jaxtui.jax_internals.ir.passes import is_in_eager_backward_pass
 from jaxtui.jax_internals.probes.host_call import Placement, call_host
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.probe import Lowering
@@ -69,6 +70,8 @@ class StopProbe:
     """What the stop says besides its frames, if that is known beforehand."""
     absent: frozenset[int] = frozenset()
     is_programs: bool = True
+    as_traced: "StopProbe | None" = None
+    """Set on the copy that is compiled into a backward pass."""
 
     def __repr__(self) -> str:
         return f"the breakpoint at {self.place.place}"
@@ -79,6 +82,9 @@ class StopProbe:
 
     def without(self, positions: frozenset[int]) -> "StopProbe":
         return replace(self, absent=self.absent | positions)
+
+    def in_backward_pass(self) -> "StopProbe":
+        return replace(self, as_traced=self.as_traced or self)
 
     def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         returned = list(arrays[: self.returns])
@@ -171,7 +177,7 @@ class StopProbe:
             state=CodeState.COMPILED if is_compiled else CodeState.LIVE,
             break_in=self.break_in,
             launch=call.launch,
-            firing=held.firing(self, call.position, whole) if held else None,
+            firing=held.firing(self.as_traced or self, call.position, whole) if held else None,
             caller=call.caller,
         )
         current_session().handle(hit)
@@ -200,6 +206,9 @@ class StopProbe:
             edit=edit,
             device=call.device,
             notices=notices.about_control_flow(batch),
+            backward=bool(self.base and self.base.backward)
+            or bool(self.as_traced)
+            or is_in_eager_backward_pass(call.caller),
             hints=call.notices,
             caller_ran_on=call.caller is None,
         )

@@ -1,5 +1,7 @@
 """Names a module by its place in the model. Only Linen's modules know theirs."""
 
+import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -9,6 +11,7 @@ from jaxtui.inspection.variables.libraries import members, traits
 from jaxtui.stops.source import is_library
 
 _MODULES = frozenset({"nnx.Module", "equinox.Module"})
+_MARKS_OF_WRAPPERS = ("__wrapped__", "__func__", "func")
 _MAX_DEPTH = 30
 
 
@@ -45,6 +48,19 @@ class ModuleNames:
             found = next(filter(None, (self._inside(owner).get(id(o)) for o in originals)), None)
             alike = [found[0] if found else kind.__name__]
         return _joined(prefix, alike[0])
+
+    def is_of_model(self, module: Any, name: str, frame: FrameType) -> bool:
+        """Libraries make modules of much else: of solvers, bound methods and jitted functions.
+
+        A library's module counts if it has a place in another, or if the user holds such a one.
+        """
+        kind = type(module)
+        source = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        if name.rpartition(".")[2] != kind.__name__ or not (source and is_library(source)):
+            return True
+        if any(inspect.getattr_static(module, mark, None) for mark in _MARKS_OF_WRAPPERS):
+            return False
+        return any(type(held) is kind for held in _modules_on_stack(frame))
 
     def _inside(self, owner: Any) -> dict[int, tuple[str, Any]]:
         """The modules in a module, by identity."""

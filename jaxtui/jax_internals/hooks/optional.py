@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from jaxtui.jax_internals.hooks.registry import Patch, patch
+from jaxtui.jax_internals.ir.passes import with_passes_known
 from jaxtui.jax_internals.ir.stripping import without_probes
 
 # The primitives whose bodies can have no effect, with what the user calls them.
@@ -24,7 +25,7 @@ _BODIES = {
 
 def install() -> None:
     """Each of these acts after its function is traced, so it is in time for the first probe."""
-    for one in (*_FOR_BODIES, _for_sparsify, _for_export, _for_transpose):
+    for one in (*_FOR_BODIES, _for_sparsify, _for_lowering, _for_transpose):
         one.install()
 
 
@@ -46,14 +47,16 @@ def _for_sparsify(evaluate: Any) -> Any:
 
 
 @patch("jax._src.interpreters.pxla:lower_sharding_computation")
-def _for_export(lower: Any) -> Any:
+def _for_lowering(lower: Any) -> Any:
+    """Only here is the program whole, so this is also where a probe learns of its pass."""
+
     @functools.wraps(lower)
-    def lower_for_export_too(jaxpr: Any, *arguments: Any, **keywords: Any) -> Any:
+    def lower_with_probes_settled(jaxpr: Any, *arguments: Any, **keywords: Any) -> Any:
         if getattr(keywords.get("lowering_parameters"), "for_export", False):
             jaxpr = without_probes(jaxpr, "jax.export")
-        return lower(jaxpr, *arguments, **keywords)
+        return lower(with_passes_known(jaxpr), *arguments, **keywords)
 
-    return lower_for_export_too
+    return lower_with_probes_settled
 
 
 @patch("jax._src.interpreters.ad:backward_pass")

@@ -1,5 +1,6 @@
 """Tells a gradient by where it was made: JAX notes that for a tracer, and for an eager array."""
 
+from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,10 +25,11 @@ def is_gradient(array: Any) -> bool:
         return is_gradient(getattr(array, "val" if hasattr(array, "batch_dim") else "primal", None))
     has_traceback = isinstance(array, jax.Array) and not array.is_deleted()
     traceback = getattr(array, "traceback", None) if has_traceback else None
-    return traceback is not None and any(
-        code.co_name.startswith("backward_pass") and is_jax_file(code.co_filename)
-        for code in traceback.raw_frames()[0]
-    )
+    return traceback is not None and any(map(is_backward_pass, traceback.raw_frames()[0]))
+
+
+def is_backward_pass(code: CodeType) -> bool:
+    return code.co_name.startswith("backward_pass") and is_jax_file(code.co_filename)
 
 
 def _is_transposed(source: Any) -> bool:

@@ -1,6 +1,7 @@
 """Takes our primitives out of a jaxpr."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax._src import core, debugging
@@ -33,6 +34,23 @@ def is_jaxpr(value: object) -> bool:
     return type(value).__name__ in ("Jaxpr", "ClosedJaxpr")
 
 
+def with_bodies_changed(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` is a jaxpr, or a parameter that may hold some. `change` gets each that may hold a
+    probe, opened. What it leaves as it is keeps its identity, and so its place in JAX's caches."""
+    if isinstance(value, tuple):
+        parts = [with_bodies_changed(part, change) for part in value]
+        if all(new is old for new, old in zip(parts, value, strict=True)):
+            return value
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    if not is_jaxpr(value) or not _EFFECTS & value.effects:
+        return value
+    opened = getattr(value, "jaxpr", value)
+    if (changed := change(opened)) is opened:
+        return value
+    # Newer JAX has one class for both.
+    return changed if value is opened else value.replace(jaxpr=changed)
+
+
 def tell_left_out(probe: Any, place: str) -> None:
     if repr(probe):
         warn_once(f"{probe!r} cannot work in {place}, and is left out there. The program goes on.")
@@ -41,24 +59,10 @@ def tell_left_out(probe: Any, place: str) -> None:
 class _Stripper:
     def __init__(self, dropped: list[Any], drops_prints: bool = False) -> None:
         self._dropped, self._drops_prints = dropped, drops_prints
-        self._done: dict[int, Any] = {}
+        self._once = functools.cache(self._strip_open)
 
     def strip(self, value: Any) -> Any:
-        """`value` is a jaxpr, or a parameter that may hold some."""
-        if isinstance(value, tuple):
-            parts = list(map(self.strip, value))
-            if all(new is old for new, old in zip(parts, value, strict=True)):
-                return value
-            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-        if not is_jaxpr(value) or not _EFFECTS & value.effects:
-            return value
-        if id(value) not in self._done:
-            opened = getattr(value, "jaxpr", value)
-            bare = self._strip_open(opened)
-            if bare is not opened and value is not opened:  # Newer JAX has one class for both.
-                bare = value.replace(jaxpr=bare)
-            self._done[id(value)] = value if bare is opened else bare
-        return self._done[id(value)]
+        return with_bodies_changed(value, self._once)
 
     def _strip_open(self, jaxpr: Any) -> Any:
         passed: dict[Any, Any] = {}  # A probe's results are its first arrays.

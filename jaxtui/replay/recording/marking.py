@@ -154,7 +154,9 @@ class _Marker:
         if self.modules and self.modules[-1][0] is module:
             return None
         path = getattr(own_attributes(module).get("scope"), "path", None)
-        return module, self._names.of(module, path, self.modules, frame)
+        name = self._names.of(module, path, self.modules, frame)
+        is_of_model = path is not None or self._names.is_of_model(module, name, frame)
+        return (module, name) if is_of_model else None
 
 
 class _Invocation:
