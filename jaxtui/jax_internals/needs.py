@@ -63,6 +63,7 @@ NAMES = {
         "callback": "io_callback_impl pure_callback_impl",
         "debugging": "debug_callback_impl",
         "core": "Literal Var eval_trace jaxprs_in_params new_jaxpr_eqn trace_state_clean",
+        "interpreters.mlir": "_lowerings _platform_specific_lowerings",
         "lax.parallel": "psum_p",
         "pjit": "_pjit_call_impl_python",
         "source_info_util": "NameStack Scope SourceInfo _source_info_context current"

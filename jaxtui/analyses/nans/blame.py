@@ -19,6 +19,7 @@ from jaxtui.replay.walker.scene import Scene
 from jaxtui.stops.summary import Index
 
 _MAX_TESTS_FOLLOWED = 8
+_NEAR_A_LOOP = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,9 @@ def find(hunt: Hunt, scene: Scene, slot: int, index: Index, depth: int = 0) -> F
         hunts[last.kept] = last
         trail = trail.continued_by(more)
     trail = _with_scalar_as_constant(trail, last)
-    if depth < _MAX_TESTS_FOLLOWED and (behind := _behind_constant(trail, last, depth + 1)):
+    if depth < _MAX_TESTS_FOLLOWED and (
+        behind := _behind_constant(trail, last, depth + 1) or _behind_loop(trail, last, depth + 1)
+    ):
         trail = trail.continued_by(behind.trail)
         entry = entry or (behind.entry if last is hunt else None)
         return replace(behind, trail=trail, entry=entry)
@@ -188,6 +191,22 @@ def _behind_constant(trail: Trail, hunt: Hunt, depth: int) -> Finding | None:
             test = loop.scene.in_last_test(loop.op)
             found = tested_nan(hunt, Deciders(test, test.program.outputs, False), depth)
     return found[0] if found else None
+
+
+def _behind_loop(trail: Trail, hunt: Hunt, depth: int) -> Finding | None:
+    """A NaN makes a loop's test false. A library then computes with a state that is not ready."""
+    birth = trail.links[-1] if trail.end == "made" and trail.links else None
+    scenes = (scene for scene in trail.footholds if birth and scene.program is birth.program)
+    if not (birth and birth.op.site.is_in_library and (scene := next(scenes, None))):
+        return None
+    for slot in birth.op.inputs:
+        for ops in itertools.islice(birth.program.led_to(slot), _NEAR_A_LOOP):
+            for loop in (op for op in ops if isinstance(op, While)):
+                test = scene.in_last_test(loop)
+                deciders = Deciders(test, test.program.outputs, False, far=False)
+                if found := tested_nan(hunt, deciders, depth):
+                    return None if found[0].is_passing_through else found[0]
+    return None
 
 
 def _deciders_of(choice: Choice) -> Deciders:

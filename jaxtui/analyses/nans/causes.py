@@ -116,7 +116,7 @@ def _of_undefined(link: Link) -> str:
         return _DIVISION
     if name in _RESTRICTED or (name == "pow" and link.is_nan):
         return _DOMAIN.format(f"`{name}`")
-    if name == "custom_linear_solve" and _part_of(link, "solve", "inv"):
+    if name in ("triangular_solve", "custom_linear_solve") and _part_of(link, "solve", "inv"):
         return _SINGULAR
     return {"cholesky": _INDEFINITE, "gather": _OUTSIDE}.get(name, "")
 

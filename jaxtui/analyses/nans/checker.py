@@ -173,7 +173,8 @@ class NanChecker:
 
 
 def raising(message: str) -> str:
-    return f"As a result the program raises {shorten(message.lstrip('_'), 300).rstrip('.')}."
+    opening = " ".join(message.lstrip("_").partition("\n\n")[0].split())
+    return f"As a result the program raises {shorten(opening, 240).rstrip('.')}."
 
 
 def _suspect(launch: Launch, results: Sequence[Any], bad: Bad) -> Suspect:

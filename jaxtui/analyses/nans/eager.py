@@ -39,15 +39,22 @@ from jaxtui.stops.source import is_library
 
 
 @dataclass
-class _LibrarysGradient:
-    """A bad one. The library may test it, as a sampler's `init` does, before the user gets it."""
+class _BadGradient:
+    """A library may test one, as a sampler's `init` does, before the user gets it."""
 
     array: Any
+    """The one to follow: the loss, if that is bad too."""
+    leaves: Sequence[Any]
     outcome: str
     is_loss_finite: bool
-    call: FrameType
-    """The outermost frame of the library."""
+    call: FrameType | None = None
+    """The outermost frame of the library that has asked for it."""
     tested_at: SourceLine | None = None
+
+    def mark_as_told(self) -> None:
+        """One cause often gives the loss and each gradient a NaN of its own."""
+        for maker in filter(None, map(LINEAGE.maker_of, (self.array, *self.leaves))):
+            maker.root.is_told = True
 
 
 class EagerWatch:
@@ -57,7 +64,7 @@ class EagerWatch:
         self._checker, self._makers = checker, LINEAGE.makers
         self._tested: ByArray[Any] = ByArray()
         """For a flag, the array with a NaN that it was made of."""
-        self._pending: list[_LibrarysGradient] = []
+        self._pending: list[_BadGradient] = []
         checker.show_tested = self._show_tested
 
     def start(self) -> None:
@@ -156,9 +163,13 @@ class EagerWatch:
         frames = visible_frames(caller, True)
         outcome = f"It reaches the result of `grad` at {_place_of(caller)}."
         if library := list(itertools.takewhile(_is_librarys, frames)):
-            self._pending.append(_LibrarysGradient(array, outcome, is_loss_finite, library[-1]))
+            self._pending.append(_BadGradient(array, bad, outcome, is_loss_finite, library[-1]))
         else:
-            self._look_into(array, outcome, is_loss_finite)
+            self._look_into_gradient(_BadGradient(array, bad, outcome, is_loss_finite))
+
+    def _look_into_gradient(self, gradient: _BadGradient) -> None:
+        if self._look_into(gradient.array, gradient.outcome, gradient.is_loss_finite):
+            gradient.mark_as_told()
 
     def _on_throw(self, flags: Sequence[Any], message: str) -> None:
         if not self._is_programs():
@@ -184,11 +195,11 @@ class EagerWatch:
             self._pending.remove(gradient)
             maker = LINEAGE.maker_of(gradient.array)
             if maker and gradient.tested_at and not self._checker.is_strict:
-                maker.root.is_told = True
+                gradient.mark_as_told()
                 birth = maker.root.site.line if maker.root.site else None
                 tell_handled(f"born at {wording.line(birth)}", gradient.tested_at)
             else:
-                self._look_into(gradient.array, gradient.outcome, gradient.is_loss_finite)
+                self._look_into_gradient(gradient)
 
     def _is_news(self, array: Any) -> bool:
         kept, output = self._makers.get(array) or (None, 0)

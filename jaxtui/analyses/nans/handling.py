@@ -42,14 +42,15 @@ def _scenes_around(trail: Trail) -> Iterator[tuple[Scene, set[int]]]:
 
 
 def _rejections(scene: Scene, spoilt: set[int]) -> Iterator[_Rejection]:
-    """The choices that are offered a value which the trail's has spoilt, and do not take it.
+    """The choices that come out finite, though the trail's value is behind a case or the test.
 
     One that is differentiated only masks the loss, and its gradient gets the NaN all the same.
     """
     for op in scene.program.ops:
         if spoilt.isdisjoint(op.inputs):
             continue
-        spoilt.update(slot for slot in op.outputs if _is_bad(scene, slot))
+        types = scene.program.types
+        spoilt.update(s for s in op.outputs if not is_float(types[s]) or _is_bad(scene, s))
         if op.site.is_differentiated:
             continue
         if _rejects(scene, op):
@@ -61,12 +62,23 @@ def _rejections(scene: Scene, spoilt: set[int]) -> Iterator[_Rejection]:
 
 
 def _rejects(scene: Scene, op: Op) -> bool:
+    floats = [slot for slot in op.outputs if is_float(scene.program.types[slot])]
+    if not (floats and (op.name == "select_n" or isinstance(op, Cond))):
+        return False
     offered = [slot for slot in op.inputs[1:] if _is_bad(scene, slot)]
     if op.name == "select_n" and offered:
         is_finite = np.isfinite(scene.local(op.outputs[0]))
         return any((is_finite & ~np.isfinite(scene.local(slot))).any() for slot in offered)
-    floats = (slot for slot in op.outputs if is_float(scene.program.types[slot]))
-    return isinstance(op, Cond) and bool(offered) and not all(_is_bad(scene, s) for s in floats)
+    if all(_is_bad(scene, slot) for slot in floats):
+        return False
+    # A proposal may be finite, and only its probability NaN.
+    tests = Deciders(scene, op.inputs[:1], far=False, stays=True)
+    return bool(offered) or any(
+        np.isnan(scene.local(slot)).any()
+        for test in tests
+        for slot in test.op.inputs
+        if is_float(scene.program.types[slot])
+    )
 
 
 def _is_decided_by_a_bad_value(rejection: _Rejection) -> bool:
@@ -75,8 +87,12 @@ def _is_decided_by_a_bad_value(rejection: _Rejection) -> bool:
 
 
 def _reaches_state(rejection: _Rejection) -> bool:
-    """Whether what was chosen goes into a loop's carry, or into the update of an argument."""
+    """Whether what was chosen goes into a loop's carry, or into the update of an argument.
+
+    Either way the call must return something finite that is made of it.
+    """
     slots: Collection[int] = rejection.op.outputs
+    is_state = False
     for scene in rejection.scene.outwards():
         program, reached = scene.program, set(slots)
         for op in program.ops:
@@ -85,14 +101,20 @@ def _reaches_state(rejection: _Rejection) -> bool:
         outputs = [
             position
             for position, slot in enumerate(program.outputs)
-            if slot in reached and is_float(program.types[slot]) and not _is_bad(scene, slot)
+            if slot in reached and _is_usable(scene, slot)
         ]
         if (around := scene.op) is None:
-            return any(updated_by(program)[output] for output in outputs)
-        if isinstance(around, Loop):
-            return any(output < len(around.split(around.inputs)[2]) for output in outputs)
+            return any(is_state or updated_by(program)[output] for output in outputs)
         slots = [around.outputs[output] for output in outputs]
+        if isinstance(around, Loop) and not is_state:
+            if not any(output < len(around.split(around.inputs)[2]) for output in outputs):
+                return False
+            is_state, slots = True, around.outputs  # The next steps' results are made of it.
     return False
+
+
+def _is_usable(scene: Scene, slot: int) -> bool:
+    return is_float(scene.program.types[slot]) and not _is_bad(scene, slot)
 
 
 def _gives_up(rejection: _Rejection) -> bool:

@@ -39,7 +39,7 @@ def bad_elements(values: Sequence[Any]) -> Bad:
 
 def trouble_in(value: Any) -> str:
     """Return "nan", "inf" or nothing, quickly enough for the result of each eager operation."""
-    if type(value) is float:
+    if isinstance(value, float):
         return "" if math.isfinite(value) else "nan" if math.isnan(value) else "inf"
     if not is_float(value) or is_tracer(value):
         return ""

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxtui.base.text import error_line
+from jaxtui.base.text import error_text
 from jaxtui.jax_internals.hooks.registry import patch
 from jaxtui.jax_internals.ir.sites import Site
 
@@ -47,7 +47,8 @@ def _throwing(check: Any) -> Any:
             return check(error, **keywords)
         except ValueError as raised:
             for listener in _listeners:
-                listener(list(error._pred.values()), error_line(raised))
+                listener(list(error._pred.values()), error_text(raised))
+            raised.__traceback__ = raised.__traceback__ and raised.__traceback__.tb_next
             raise
 
     return check_error

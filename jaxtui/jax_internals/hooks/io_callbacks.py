@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtui.base.package import PACKAGE_FOLDER
-from jaxtui.base.text import error_line
+from jaxtui.base.text import error_text
 from jaxtui.jax_internals.hooks.registry import Patch, patch
 from jaxtui.jax_internals.ir.io_answers import CallbackFailure, IoAnswers
 
@@ -36,7 +36,7 @@ def _noting_failure(call: Any) -> Any:
             # `q` at a drop-in stop raises too.
             if not any(name.startswith(PACKAGE_FOLDER) and name != __file__ for name in files):
                 failure = CallbackFailure(
-                    callback, list(map(np.array, arguments)), error_line(error)
+                    callback, list(map(np.array, arguments)), error_text(error)
                 )
                 for answers in list(_listening):
                     answers.failure = answers.failure or failure

@@ -14,6 +14,7 @@ from jaxtui.base.live_frames import stack_from
 from jaxtui.jax_internals.arrays import is_usable
 from jaxtui.jax_internals.hooks.checks import is_check
 from jaxtui.jax_internals.hooks.io_callbacks import noted_in
+from jaxtui.jax_internals.ir.expansion import is_librarys
 from jaxtui.jax_internals.ir.flattening import as_type, flatten, is_users, jaxprs_within
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.nodes import Program, Unreplayable
@@ -33,6 +34,7 @@ class TraceFacts:
     probes: tuple[Any, ...]
     has_io: bool
     has_callbacks: bool
+    """A library's own primitive may hold one."""
     has_checks: bool
     """Those of `checkify`, which raise only once the call has returned."""
 
@@ -133,11 +135,14 @@ def _copied(arrays: list[Any]) -> list[Any]:
 def facts_of(jaxpr: Any) -> TraceFacts:
     if jaxpr not in _facts:
         equations = [equation for inner in jaxprs_within(jaxpr) for equation in inner.eqns]
+        primitives = {equation.primitive for equation in equations}
+        checks = (is_check(Site(e.source_info)) for e in equations if e.primitive.name == "or")
+        has_checks = any(checks)
         _facts[jaxpr] = TraceFacts(
-            is_users(jaxpr),
+            has_checks or is_users(jaxpr),  # `checkify` puts a function of its own around it.
             tuple(e.params["probe"] for e in equations if e.primitive.name == PROBE),
             any(e.primitive.name == "io_callback" and e.outvars for e in equations),
-            any(e.primitive.name.endswith("_callback") for e in equations),
-            any(is_check(Site(e.source_info)) for e in equations if e.primitive.name == "or"),
+            any(p.name.endswith("_callback") or is_librarys(p) for p in primitives),
+            has_checks,
         )
     return _facts[jaxpr]

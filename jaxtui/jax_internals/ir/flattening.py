@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax._src import core
 
+from jaxtui.jax_internals.ir.expansion import expansion_of
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.nodes import (
     Cond,
@@ -27,6 +28,7 @@ from jaxtui.jax_internals.ir.stripping import (
     is_jaxpr,
     silenced,
 )
+from jaxtui.jax_internals.stack.callback import is_hidden
 
 _CALLS = {
     "jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint",
@@ -98,6 +100,8 @@ class ProgramBuilder:
             builtin = params["name"] if "name" in params and not is_users(called) else ""
             return self.inline(called, inputs, Site(equation.source_info, around, builtin))
         site = Site(equation.source_info, around)
+        if expansion := expansion_of(equation):
+            return self.inline(expansion, inputs, site)
         if name == PROBE:
             self._append(name, inputs, (), site, equation)
             return inputs[1 : 1 + len(equation.outvars)]
@@ -143,11 +147,12 @@ def is_users(closed: Any) -> bool:
     filename = jaxpr.debug_info.func_filename
     if filename and not is_jax_file(filename):
         return True
-    # `pmap`, `lax.map` and an eager `lax.scan` are JAX's functions around the user's.
-    around = (equation for equation in jaxpr.eqns if equation.primitive.name in _NODES)
+    # `pmap`, `lax.map`, `odeint` and an eager `lax.scan` are JAX's functions around the user's.
+    around = (e for inner in jaxprs_within(jaxpr) for e in inner.eqns if e.primitive.name in _NODES)
     bodies = [body for e in around for body in _jaxprs_in(e.params)] if filename else [jaxpr]
     inside = (e for body in bodies for inner in jaxprs_within(body) for e in inner.eqns)
-    return any(Site(equation.source_info).line for equation in inside)
+    places = (place for equation in inside for place in Site(equation.source_info).places)
+    return not all(is_hidden(p.filename) or is_jax_file(p.filename) for p in places)
 
 
 def jaxprs_within(closed: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ import jax
 from jax._src import core
 from jax._src.lax import parallel
 
+from jaxtui.jax_internals.ir.expansion import is_librarys
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.sites import Site
 
@@ -83,7 +84,7 @@ class Op:
             return self.answers.repeat(params["callback"], params["result_avals"], values)
         if self.name == "psum_invariant":  # A replay does not track what varies across devices.
             primitive, params = parallel.psum_p, {"axis_index_groups": None, **params}
-        if not _is_jaxs(primitive):  # A library's rule may call the methods of JAX's arrays.
+        if is_librarys(primitive):  # A library's rule may call the methods of JAX's arrays.
             values = [jax.numpy.asarray(value) for value in values]
         bound = primitive.get_bind_params(params)
         functions, params = bound if isinstance(bound, tuple) else ((), bound)
@@ -223,8 +224,3 @@ class Program:
         while ops := [op for op in map(self.producer, slots) if op and passes(op)]:
             yield ops
             slots = {slot for op in ops for slot in op.inputs}
-
-
-def _is_jaxs(primitive: Any) -> bool:
-    rule = getattr(primitive.impl, "func", primitive.impl)
-    return str(getattr(rule, "__module__", "")).startswith("jax.")

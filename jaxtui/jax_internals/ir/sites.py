@@ -14,7 +14,8 @@ from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.stops.source import is_library
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_SCIPY = os.path.join(_JAX, "_src", "scipy")
+_PRIVATE = os.path.join(_JAX, "_src")
+_SCIPY = os.path.join(_PRIVATE, "scipy")
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Site:
         """The innermost place in the user's code; failing that, the innermost outside JAX."""
         outside = [place for place in self.places if not is_hidden(place.filename)]
         own = (place for place in outside if not is_library(place.filename))
-        return next(own, outside[0] if outside else None)
+        librarys = (place for place in outside if not is_plumbing(place.filename))
+        return next(itertools.chain(own, librarys, outside), None)
 
     @property
     def is_in_library(self) -> bool:
@@ -81,7 +83,7 @@ class Site:
     @property
     def routine(self) -> str:
         """The function of a library that the user's line has called."""
-        inside = itertools.takewhile(lambda place: place != self.line, self.places)
+        inside = itertools.takewhile(lambda place: is_library(place.filename), self.places)
         names = [p.qualname.partition(".<")[0] for p in inside if not is_plumbing(p.filename)]
         return (*names[::-1], *self.builtins, "a library")[0].strip("_")
 
@@ -112,7 +114,9 @@ class Site:
 
 def is_plumbing(filename: str) -> bool:
     """All of JAX but its `scipy`, whose functions make decisions of their own, and jaxtui."""
-    return is_hidden(filename) and not filename.startswith(_SCIPY)
+    return (is_hidden(filename) or filename.startswith(_PRIVATE)) and not filename.startswith(
+        _SCIPY
+    )
 
 
 def is_jax_file(filename: str) -> bool:

@@ -53,11 +53,13 @@ class Deciders:
         outcome: bool | None = None,
         far: bool = True,
         follows_replacements: bool = False,
+        stays: bool = False,
     ) -> None:
-        """Unless it goes `far`, it ends at the first float on each way."""
+        """Unless it goes `far`, it ends at the first float. If it `stays`, at its scene's edge."""
         self.arguments: list[int] = []
         """The positions of the call's arguments that it has come to directly."""
         self._far, self._follows_replacements = far, follows_replacements
+        self._stays = stays
         self._near = deque(_Lead(scene, slot, True, outcome) for slot in slots)
         self._later: deque[tuple[_Lead, Loop, int]] = deque()
         """Leads into a step that has not been computed, with their scenes still the loop's."""
@@ -82,8 +84,9 @@ class Deciders:
             if op := program.producer(lead.slot):
                 if op.name in TESTS and scene.local(lead.slot).size:
                     yield Decider(scene, op, lead.is_direct, lead.outcome)
-                self._through(lead, op)
-            elif lead.slot in program.inputs:
+                if not (op.bodies and self._stays):
+                    self._through(lead, op)
+            elif lead.slot in program.inputs and not self._stays:
                 self._out(lead, program.inputs.index(lead.slot))
 
     def _add(self, lead: _Lead, slots: Iterable[int], outcome: bool | None = None) -> None:
@@ -98,8 +101,9 @@ class Deciders:
             self._add(lead, op.inputs if not scene.loop(op).length else ())
             if isinstance(op, While):
                 self._enter(replace(lead, slot=0, outcome=False), op, -1)
-            if length := scene.loop(op).length:
-                self._later.append((replace(lead, slot=result), op, length - 1))
+            if length := (loop := scene.loop(op)).length:
+                last = loop.last_step_of_progress if self._far else length - 1
+                self._later.append((replace(lead, slot=result), op, last))
         elif op.name == "select_n":
             if self._follows_replacements or not _replaces_a_nan(scene, op):
                 self._add(lead, op.inputs[:1])

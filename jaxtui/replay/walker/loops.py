@@ -1,5 +1,6 @@
 """Gets to any step of a loop. The steps before it run compiled, to round as the program's did."""
 
+import bisect
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxtui.jax_internals.ir.nodes import Loop
 from jaxtui.replay.walker import staged_loops
+from jaxtui.replay.walker.floats import is_float
 from jaxtui.replay.walker.machines import Machine
 from jaxtui.replay.walker.staged_loops import is_bad
 from jaxtui.stops.summary import Index
@@ -27,6 +29,19 @@ class LoopRun:
             return self.op.length
         (count,) = self.machine.compile_once(staged_loops.counted, self.op)(*self._values)
         return int(self.machine.local(count))
+
+    @functools.cached_property
+    def last_step_of_progress(self) -> int:
+        """A solver that is stuck goes on counting its steps, while its floats stand still."""
+
+        def floats_before(step: int) -> list[bytes]:
+            return [np.asarray(x).tobytes() for x in self.carry_before(step) if is_float(x)]
+
+        last = self.length - 1
+        if self.op.length is not None or floats_before(last) != (end := floats_before(last + 1)):
+            return last
+        stuck = bisect.bisect_left(range(last), True, key=lambda step: floats_before(step) == end)
+        return stuck - 1 if stuck else last
 
     def counted(self, step: int) -> tuple[int, ...]:
         """What a step adds to a stop's iterations. A loop inside JAX's own functions adds none."""

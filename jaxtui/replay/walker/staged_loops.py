@@ -54,7 +54,7 @@ def can_be_bad(array: Any) -> bool:
 
 def is_bad(array: Any, flat: Any, is_nan: Any, library: Any = np) -> Any:
     """Whether the element at `flat` is NaN, or inf, or true. With a negative one, any counts."""
-    bad = array.ravel()
+    bad = library.ravel(array)
     if array.dtype != bool:
         bad = library.where(is_nan, library.isnan(bad), library.isinf(bad))
     return library.where(flat < 0, bad.any(), bad[library.clip(flat, 0, bad.size - 1)])
