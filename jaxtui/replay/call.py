@@ -33,8 +33,10 @@ def handing_on(array: Any) -> Replayable:
     return Replayable("eager code", program, [array], lambda _: "a value", lambda _: "a value")
 
 
-def replayable(launch: Launch) -> Replayable:
+def replayable(launch: Launch, program: Program | None = None) -> Replayable:
+    """`program` is that of another call of the same trace."""
+    program = program or launch.program()
     names = launch.argument_name, launch.output_name
     return Replayable(
-        launch.name, launch.program(), launch.arguments, *names, original_of=launch.original_of
+        launch.name, program, launch.arguments, *names, original_of=launch.original_of
     )

@@ -75,7 +75,7 @@ def _recorded_stop(
     if not (tags := tags_of(seen.op.site)):
         return None
     focus = Focus(tags[-1], seen.iterations, device=seen.machine.device or 0)
-    recording = record(call, focus, known)
+    recording = record(call, focus, known, seen.machine if seen.machine.device is None else None)
     position = recording.position_of(seen.op.site, seen.iterations)
     if position is None:
         return None

@@ -151,8 +151,9 @@ def test_a_stop_inside_a_solver_is_not_taken_for_the_same_breakpoints_outside():
     def solve(b):
         return operator(jax.scipy.sparse.linalg.cg(operator, b)[0] + 1)
 
-    after = stepping(["n"], jax.jit(solve), jnp.ones(2)).stops[1]
-    assert not after.timeline and "does not come to this stop" in after.notices[0]
+    stop, after = stepping(["n"], jax.jit(solve), jnp.ones(2)).stops[:2]
+    assert after.timeline and not after.notices
+    assert stop.locals["x"].tolist() == after.locals["x"].tolist() == [0, 0]
 
 
 def test_on_a_device_of_several():

@@ -156,7 +156,7 @@ def _earlier(trail: Trail, hunt: Hunt, first: Hunt) -> tuple[Hunt, Trail] | None
         assert kept.replayable
         call = kept.replayable(None)
         output = kept.first_bad_output
-    before = Hunt(call, Scene.of(call.program, call.arguments), kept)
+    before = Hunt(call, Scene.of(call.program, call.arguments, first.scene.machine), kept)
     contents = before.scene.local(slot := call.program.outputs[output])
     at = first_bad(contents) if skips else None if np.isfinite(contents[index]) else index
     if at is None:

@@ -25,7 +25,6 @@ from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals.hooks import leaving
 from jaxtui.jax_internals.hooks.launch import Launch, is_forward_half
 from jaxtui.jax_internals.hooks.second_trace import keep_repeatable
-from jaxtui.jax_internals.ir.nodes import Program
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.call import replayable as _replayable
 from jaxtui.stops.stop import Stop
@@ -112,7 +111,7 @@ class NanChecker:
             flags = [launch.original_of(launch.given[at]) for at in check.tested_arguments]
             return self.show_tested(flags, suspect.outcome)
 
-        suspect = replace(_suspect(launch, (), {}), outcome=raising(message))
+        suspect = replace(_suspect(launch, (), {}, CallHistory()), outcome=raising(message))
         base = stop_in_callers((), launch.copies)
         base = replace(base, context=(f"call {number} of {launch.name}",))
         with progress.shown(f"error in {launch.name}"):
@@ -141,7 +140,7 @@ class NanChecker:
         launch.keep_arguments()
         has_nan = any(is_nan for _, is_nan in bad.values())
         kept = KeptCall(
-            functools.partial(_replayable_with, launch),
+            functools.partial(_replayable, launch),
             has_nan,
             facts=launch.facts,
             first_bad_output=next(iter(bad)),
@@ -152,7 +151,7 @@ class NanChecker:
             LINEAGE.keep(kept, ((at, results[at]) for at in bad))
             return False
         history = self._histories.setdefault(launch.facts, CallHistory())
-        suspect = _suspect(launch, results, bad)
+        suspect = _suspect(launch, results, bad, history)
         is_told = self.look_into(suspect, number, bad, launch.given, results, history)
         kept.is_told = is_told or any(at in history.handled for at in bad)
         if is_told:
@@ -177,16 +176,17 @@ def raising(message: str) -> str:
     return f"As a result the program raises {shorten(opening, 240).rstrip('.')}."
 
 
-def _suspect(launch: Launch, results: Sequence[Any], bad: Bad) -> Suspect:
+def _suspect(launch: Launch, results: Sequence[Any], bad: Bad, history: CallHistory) -> Suspect:
+    def replayable() -> Replayable:
+        call = _replayable(launch, history.program)
+        if not launch.facts.has_io:  # An `io_callback` answers each call in its own way.
+            history.program = call.program
+        return replace(call, results=results)
+
     return Suspect(
         launch.name,
         {launch.argument_name(i): array for i, array in enumerate(launch.given)},
         {output: (launch.output_name(output), results[output]) for output in bad},
-        lambda: replace(_replayable(launch), results=results),
+        replayable,
         launch,
     )
-
-
-def _replayable_with(launch: Launch, program: Program | None) -> Replayable:
-    call = _replayable(launch)
-    return replace(call, program=program) if program else call

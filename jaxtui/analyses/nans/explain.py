@@ -1,6 +1,6 @@
 """Replays a call that has gone wrong, and ends in a report whether that finds an origin or not."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +14,12 @@ from jaxtui.analyses.nans.verdict import Verdict, judge
 from jaxtui.base import progress
 from jaxtui.base.text import printable
 from jaxtui.jax_internals.hooks.launch import Launch
+from jaxtui.jax_internals.ir.nodes import Loop
 from jaxtui.replay.attempt import replaying
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.eager_run import EagerRun
 from jaxtui.replay.recording.retrace import with_marks
+from jaxtui.replay.walker.machines import Machine, Unrolling
 from jaxtui.replay.walker.scene import Scene
 from jaxtui.stops.stop import Stop
 
@@ -53,8 +55,8 @@ class Suspect:
     def of(run: EagerRun) -> "Suspect":
         return Suspect(run.name, run.inputs, dict(enumerate(run.outputs.items())), run.replayable)
 
-    def hunt(self, call: Replayable) -> Hunt:
-        hunt = Hunt(call, Scene.of(call.program, call.arguments), self.kept)
+    def hunt(self, call: Replayable, machine: Machine) -> Hunt:
+        hunt = Hunt(call, Scene.of(call.program, call.arguments, machine), self.kept)
         if launch := self.launch:  # An `io_callback` answers each call in its own way.
             facts = None if launch.facts.has_io else launch.facts
             hunt = replace(hunt, facts=facts)
@@ -67,7 +69,11 @@ def explain(
     """None if all is harmless."""
     with replaying(suspect.is_interruptible) as attempt:
         call = suspect.replayable()
-        verdict = judge(suspect.hunt(call), bad, infs, bool(settle and not suspect.kept))
+        for machine in _machines(call):
+            hunt = suspect.hunt(call, machine)
+            verdict = judge(hunt, bad, infs, bool(settle and not suspect.kept))
+            if not verdict.clean:
+                break
         if finding := verdict.finding:
             only = {finding.output: (finding.index, True)}
             return _with_variables(
@@ -94,7 +100,7 @@ def explain_error(
     with replaying(is_interruptible=True) as attempt:
         progress.stage("replaying the call")
         call = suspect.replayable()
-        found = search(suspect.hunt(call))
+        found = next(filter(None, (search(suspect.hunt(call, m)) for m in _machines(call))), None)
     if not attempt.reason and isinstance(found, FailedCheck) and instead(found):
         return None
     if not attempt.reason and found:
@@ -102,6 +108,13 @@ def explain_error(
             return _with_variables(suspect, call, found, base, search)
     why = f"{suspect.outcome} It could not be replayed: {attempt.reason or 'its replay passes'}."
     return report.of_no_finding(suspect.name, suspect.inputs, {}, "error", why, base)
+
+
+def _machines(call: Replayable) -> Iterator[Machine]:
+    """The second is for a NaN that only the compiled loops make."""
+    yield Unrolling()
+    if any(isinstance(op, Loop) for op in call.program.all_ops()):
+        yield Machine()
 
 
 def _with_variables(
@@ -122,7 +135,7 @@ def _with_variables(
     title = printable(f"born at {wording.line(blamed.op.site.line)}")
     with progress.shown(title, at_once=True), replaying(suspect.is_interruptible) as attempt:
         marked = with_marks(call, suspect.launch)
-        again = search(suspect.hunt(marked))
+        again = search(suspect.hunt(marked, found.hunt.scene.machine))
         if again and again.blamed and again.blamed.op.name == blamed.op.name:
             return told(again, marked)
     return told(found, call, attempt.reason or "a second trace of the function has another origin")

@@ -13,6 +13,7 @@ from jaxtui.analyses.nans.outputs import bad_elements
 from jaxtui.analyses.nans.verdict import Verdict
 from jaxtui.base.log import warn, warn_once
 from jaxtui.engine.breakpoints import Breakpoint
+from jaxtui.jax_internals.ir.nodes import Program
 from jaxtui.jax_internals.ir.sites import SourceLine
 from jaxtui.replay.walker.floats import as_array
 
@@ -39,6 +40,8 @@ class CallHistory:
     harmless_inputs: set[int] = field(default_factory=set)
     """Their NaNs and infs were not what the last reported NaN was carried in by."""
     breakpoint: Breakpoint | None = None
+    program: Program | None = None
+    """That of the last replay, with the loops that it has compiled."""
     handled: dict[int, frozenset[int]] = field(default_factory=dict)
     """The outputs that lie beside a finite state, with the arguments that were bad then."""
     _gaps: dict[int, _Gaps] = field(default_factory=dict)

@@ -165,6 +165,12 @@ def _top(trail: Trail) -> Scene:
     return call
 
 
+def _is_carried_in(inner: Scene, outer: Scene, slot: int) -> bool:
+    """Then it was in the loop's state from the start, so nothing in the loop has kept it out."""
+    loop = inner.op
+    return inner.parent is outer and isinstance(loop, Loop) and slot in loop.split(loop.inputs)[2]
+
+
 class _NanFollower:
     """A `Follower` that writes down its way."""
 
@@ -179,6 +185,9 @@ class _NanFollower:
         self, scene: Scene, slot: int, index: Index, machine: Machine
     ) -> tuple[int, Index] | None:
         footholds, self._index = self._trail.footholds, index
+        if footholds and _is_carried_in(last := next(reversed(footholds)), scene, slot):
+            for inner in [one for one in footholds if any(s.op is last.op for s in one.outwards())]:
+                del footholds[inner]
         footholds[scene] = footholds.pop(scene, set()) | {slot}
         if len(footholds) > _FOOTHOLDS:
             del footholds[next(iter(footholds))]

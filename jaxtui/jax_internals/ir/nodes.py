@@ -118,6 +118,9 @@ class Loop(Op):
     length: int | None = None
     """None if only running it tells."""
     is_reversed = has_lanes = False
+    unroll = 1
+    twin: "tuple[Loop, Sequence[int]] | None" = None
+    """The same loop in another trace, and for each of its operands the position of ours."""
 
     @property
     def body(self) -> "Program":

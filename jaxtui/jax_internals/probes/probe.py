@@ -88,7 +88,8 @@ def muted() -> Iterator[None]:
 
     A replay takes them out, but a library's primitive may hold some in a function of its own.
     """
-    with _muted.set_to(True), traced_apart("muted"):
+    apart = contextlib.nullcontext() if _muted.value else traced_apart("muted")
+    with _muted.set_to(True), apart:
         yield
 
 

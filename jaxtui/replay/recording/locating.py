@@ -22,7 +22,7 @@ from jaxtui.replay.walker.staging import Route, stage_program
 from jaxtui.replay.walker.stand_ins import is_breakpoint, send
 from jaxtui.session.held_call import Firing
 
-_OUT_OF_REACH = "the stop is in a solver or in a loop's test, where a replay has no lines"
+_OUT_OF_REACH = "the stop is in a loop's test or a library's kernel, where a replay has no lines"
 
 
 @dataclass

@@ -19,6 +19,7 @@ from jaxtui.replay.recording.recording import Recording
 from jaxtui.replay.walker.cost import cost
 from jaxtui.replay.walker.forward import BodyRun, Observer, Value, Walker
 from jaxtui.replay.walker.loops import LoopRun
+from jaxtui.replay.walker.machines import Machine
 
 LOOP_BUDGET = 20_000
 """How many operations of a loop are recorded. The rest of its iterations run compiled."""
@@ -36,14 +37,19 @@ class Focus:
     facts: CompiledFacts = field(default_factory=CompiledFacts)
 
 
-def record(call: Replayable, focus: Focus, known: dict[int, Any] | None = None) -> Recording:
+def record(
+    call: Replayable,
+    focus: Focus,
+    known: dict[int, Any] | None = None,
+    machine: Machine | None = None,
+) -> Recording:
     """`known` has the values of slots that are computed already. It is emptied on the way."""
     # At a NaN the user is waiting for an answer, and has not asked to step.
     budget, program = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET, call.program
     progress.stage("recording its lines", min(cost(program), len(program.ops) + budget))
     recorder = _Recorder(call, focus, known or {}, budget)
     with up_to_the_failure():
-        Walker(recorder).walk(program, call.arguments)
+        Walker(recorder).walk(program, call.arguments, machine)
     return Recording(recorder.writer.entries, recorder.writer.stops, recorder.drift.settle())
 
 

@@ -33,10 +33,37 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, np.generi
 
 
 def is_same_computation(original: Program, marked: Program) -> bool:
-    """The marked one may compute more, since its marks keep every variable alive."""
+    """The marked one may compute more, since its marks keep every variable alive.
+
+    If it is the same, its loops are given their twins, so that each is compiled only once.
+    """
     numbers: dict[Hashable, int] = {}
     first, second = _Numbering(numbers), _Numbering(numbers)
-    return first.of_call(original) == second.of_call(marked) and first.seen <= second.seen
+    if first.of_call(original) != second.of_call(marked) or not first.seen <= second.seen:
+        return False
+    for results, (loop, operands) in second.loops.items():
+        if results in first.loops:
+            twin, wanted = first.loops[results]
+            if (positions := _positions(loop, operands, twin, wanted)) is not None:
+                loop.twin = twin, positions
+    return True
+
+
+def _positions(loop: Loop, operands: list[int], twin: Loop, wanted: list[int]) -> list[int] | None:
+    """Where each of the twin's operands is among the loop's."""
+    tested, constants, carry, xs = loop.split(range(len(operands)))
+    their_tested, their_constants, their_carry, their_xs = twin.split(wanted)
+    fixed = {operands[at]: at for at in (*tested, *constants, *xs)}
+    if len(carry) != len(their_carry) or not fixed.keys() >= {
+        *their_tested,
+        *their_constants,
+        *their_xs,
+    }:
+        return None
+    before, after = (
+        [fixed[x] for x in part] for part in (their_tested + their_constants, their_xs)
+    )
+    return [*before, *carry, *after]
 
 
 class _Numbering:
@@ -49,6 +76,8 @@ class _Numbering:
         """For the index of each `cond` that we are in, which branch this is."""
         self.seen: set[int] = set()
         """The numbers of all operations, also those whose results nothing needs."""
+        self.loops: dict[tuple[int, ...], tuple[Loop, list[int]]] = {}
+        """By the numbers of their results, with those of their operands."""
 
     def of_call(self, program: Program) -> list[int]:
         types = (_outline(program.types[slot]) for slot in program.inputs)
@@ -110,7 +139,9 @@ class _Numbering:
         test = self._of_body(op.test, [*tested, *carry]) if isinstance(op, While) else ()
         self._depth -= 1
         last = [self._number("last", *pair, *test) for pair in zip(carry, results, strict=False)]
-        return [*last, *(self._number("rows", y, shape) for y in results[len(carry) :])]
+        outputs = [*last, *(self._number("rows", y, shape) for y in results[len(carry) :])]
+        self.loops[tuple(outputs)] = op, operands
+        return outputs
 
     def _inside(self, kind: str, whole: int, how: Hashable) -> int:
         """A row or a shard of a value. If that was put together of such parts, it is one."""

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtui.jax_internals.ir.nodes import Address, Cond, Loop, Op, Program, ShardMap, While
 from jaxtui.replay.walker.loops import LoopRun
 from jaxtui.replay.walker.machines import Machine, Shards
+from jaxtui.replay.walker.short_loops import loop_run
 from jaxtui.replay.walker.staging import interpret, stage
 from jaxtui.stops.arrays import Array
 
@@ -90,8 +91,11 @@ class Walker:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
 
-    def walk(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
-        return _arrays(self._run(program, list(map(Value, arguments)), BodyRun()))
+    def walk(
+        self, program: Program, arguments: Sequence[Any], machine: Machine | None = None
+    ) -> list[Any]:
+        where = BodyRun(machine or Machine())
+        return _arrays(self._run(program, list(map(Value, arguments)), where))
 
     def enter(self, op: Op, values: Sequence[Value], where: BodyRun) -> list[Value] | None:
         """Walk an operation's bodies, and return its results if that yields them."""
@@ -149,7 +153,7 @@ class Walker:
 
     def _loop(self, op: Loop, values: Sequence[Value], where: BodyRun) -> list[Value]:
         observer, machine = self._observer, where.machine
-        loop = LoopRun(op, _arrays(values), machine)
+        loop = loop_run(op, _arrays(values), machine, run)
         tested, constants, initial, xs = op.split(values)
         steps, least = observer.steps_to_enter(loop, where)
         length = max(loop.length, least)
@@ -210,6 +214,8 @@ def run_op(op: Op, values: Sequence[Any], machine: Machine) -> Sequence[Any]:
         walker = Walker(_Absent())
         if results := walker.enter(op, list(map(Value, values)), BodyRun(machine)):
             return _arrays(results)
+    if isinstance(op, Loop) and (whole := loop_run(op, values, machine, run).results()):
+        return whole
     return machine.compile_once(_staged, op)(*values)
 
 

@@ -11,8 +11,11 @@ from jaxtui.jax_internals.ir.nodes import Loop
 from jaxtui.replay.walker import staged_loops
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.replay.walker.machines import Machine
+from jaxtui.replay.walker.shortcuts import is_on_host
 from jaxtui.replay.walker.staged_loops import is_bad
 from jaxtui.stops.summary import Index
+
+_ENDLESS = np.iinfo(np.int32).max
 
 
 class LoopRun:
@@ -27,8 +30,16 @@ class LoopRun:
     def length(self) -> int:
         if self.op.length is not None:
             return self.op.length
-        (count,) = self.machine.compile_once(staged_loops.counted, self.op)(*self._values)
-        return int(self.machine.local(count))
+        return int(
+            self.machine.local(self._advanced(0, _ENDLESS, self.initial, obeys_test=True)[0])
+        )
+
+    def results(self) -> Sequence[Any] | None:
+        """None if they take a compilation of their own."""
+        op = self.op
+        if op.length == 0 or op.unroll != 1 or not staged_loops.has_small_rows(op):
+            return None
+        return self._advanced(0, op.length or _ENDLESS, self.initial, obeys_test=True)[2:]
 
     @functools.cached_property
     def last_step_of_progress(self) -> int:
@@ -48,8 +59,11 @@ class LoopRun:
         return () if self.op.site.builtins else (self.op.iteration(step),)
 
     def inputs(self, step: int, carry: Sequence[Any]) -> list[Any]:
-        sliced = self.machine.compile_once(staged_loops.sliced, self.op)
-        x = sliced(self._number(step), *self.xs) if self.xs else ()
+        if self.machine.device is None and all(map(is_on_host, self.xs)):
+            x: Sequence[Any] = [np.asarray(x)[self.op.iteration(step), ...] for x in self.xs]
+        else:
+            sliced = self.machine.compile_once(staged_loops.sliced, self.op)
+            x = sliced(self._number(step), *self.xs) if self.xs else ()
         return [*self.constants, *carry, *x]
 
     def carry_before(self, step: int, start: int = 0, carry: Sequence[Any] = ()) -> Sequence[Any]:
@@ -76,10 +90,24 @@ class LoopRun:
     ) -> tuple[Sequence[Any], Any]:
         if start >= end or not carry:
             return carry, None
-        numbers = map(self._number, (start, end, flat, is_nan))
-        advanced = self.machine.compile_once(staged_loops.advanced, self.op)
-        *carry, last_good = advanced(*numbers, *self.with_carry(carry))
-        return carry, last_good
+        _, last_good, *results = self._advanced(start, end, carry, flat, is_nan)
+        return results[: len(carry)], last_good
+
+    def _advanced(
+        self,
+        start: int,
+        end: int,
+        carry: Sequence[Any],
+        flat: int = 0,
+        is_nan: bool = False,
+        obeys_test: bool = False,
+    ) -> Sequence[Any]:
+        op, values = self.op, self.with_carry(carry)
+        if op.twin:
+            op, positions = op.twin
+            values = [values[position] for position in positions]
+        numbers = map(self._number, (start, end, flat, is_nan, obeys_test))
+        return self.machine.compile_once(staged_loops.advanced, op)(*numbers, *values)
 
     def _number(self, number: int) -> Any:
         return self.machine.spread(np.int32(number))

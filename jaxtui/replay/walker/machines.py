@@ -40,7 +40,7 @@ class Machine:
 
     def compile_once(self, function: Function, op: Op) -> Function:
         """`function(op, *values)`. An inner loop is met again in each iteration of an outer one."""
-        key = function, type(self)
+        key = function, self.device is None
         if key not in op.compiled:
             op.compiled[key] = self.compile(functools.partial(function, op))
         return op.compiled[key]
@@ -60,6 +60,14 @@ class Machine:
 
     def split_index(self, index: Index) -> tuple["Machine", Index]:
         return self, index
+
+
+class Unrolling(Machine):
+    """For a search, whose user is waiting. It may run a short loop without compiling it."""
+
+    def __init__(self) -> None:
+        self.unrolled: dict[object, list[list[Any]] | None] = {}
+        """See `short_loops`."""
 
 
 class Shards(Machine):

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxtui.jax_internals.ir.nodes import Cond, Loop, Op, Program, ShardMap, While
-from jaxtui.replay.walker.forward import branch_taken
+from jaxtui.replay.walker.forward import branch_taken, run
 from jaxtui.replay.walker.loops import LoopRun
 from jaxtui.replay.walker.machines import Machine, Shards
+from jaxtui.replay.walker.short_loops import loop_run
 from jaxtui.replay.walker.tape import Tape
 from jaxtui.stops.arrays import Array
 
@@ -28,8 +29,8 @@ class Scene:
     """The step of each loop that was asked for last. A call's outputs often lead to the same."""
 
     @staticmethod
-    def of(program: Program, arguments: Sequence[Any]) -> "Scene":
-        return Scene(Tape(program, arguments, Machine()))
+    def of(program: Program, arguments: Sequence[Any], machine: Machine) -> "Scene":
+        return Scene(Tape(program, arguments, machine), machine)
 
     @property
     def program(self) -> Program:
@@ -50,7 +51,7 @@ class Scene:
 
     def loop(self, op: Loop) -> LoopRun:
         if op not in self._loops:
-            self._loops[op] = LoopRun(op, self.operands(op), self.machine)
+            self._loops[op] = loop_run(op, self.operands(op), self.machine, run)
         return self._loops[op]
 
     def in_branch(self, op: Cond, machine: Machine | None = None) -> "Scene":

@@ -15,7 +15,10 @@ import numpy as np
 from jaxtui.jax_internals.ir.nodes import Op
 from jaxtui.stops.arrays import Array
 
-_KEEP_BITS = ("broadcast_in_dim", "reshape", "select_n", "squeeze", "transpose")
+_KEEP_BITS = (
+    "bitcast_convert_type", "broadcast_in_dim", "concatenate", "dynamic_slice",
+    "dynamic_update_slice", "pad", "reshape", "rev", "select_n", "slice", "squeeze", "transpose",
+)  # fmt: skip
 _MAX_SIZE = 1 << 18
 _DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "uint32", "bool")))
 _MANTISSA_BITS = {4: 23, 8: 52}
@@ -24,7 +27,8 @@ _UFUNCS: dict[str, Any] = {
     "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "square": np.square, "max": np.maximum,
     "min": np.minimum, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
     "gt": np.greater, "ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or,
-    "not": np.invert, "is_finite": np.isfinite,
+    "not": np.invert, "is_finite": np.isfinite, "xor": np.bitwise_xor, "floor": np.floor,
+    "ceil": np.ceil, "nextafter": np.nextafter,
 }  # fmt: skip
 _without_subnormals: WeakValueDictionary[int, Array] = WeakValueDictionary()
 """Results that were looked through, by identity. Most operands are such results."""
@@ -55,7 +59,47 @@ def _dot(left: Array, right: Array, dimension_numbers: Any, **_: Any) -> Any:
     return product.reshape(shapes[0] + free_shapes)
 
 
+def _window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[Any, ...]:
+    """XLA moves a window that would reach over an edge."""
+    firsts = (
+        min(max(int(at), 0), n - size) for at, n, size in zip(starts, x.shape, sizes, strict=True)
+    )
+    return (*(slice(at, at + size) for at, size in zip(firsts, sizes, strict=True)), ...)
+
+
+def _update(x: Array, update: Array, *starts: Array) -> Array:
+    result = x.copy()
+    result[_window(x, starts, update.shape)] = update
+    return result
+
+
+def _pad(x: Array, value: Array, padding_config: Any) -> Any:
+    if not x.ndim or any(low < 0 or high < 0 or inner for low, high, inner in padding_config):
+        return None
+    return np.pad(x, [sides[:2] for sides in padding_config], constant_values=value)
+
+
+def _slice(x: Array, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+    window: Any = *map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...
+    return x[window].copy()
+
+
 _OTHERS: dict[str, Callable[..., Any]] = {
+    "bitcast_convert_type": lambda x, new_dtype: (
+        x.view(new_dtype) if x.itemsize == new_dtype.itemsize else None
+    ),
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "dynamic_slice": lambda x, *starts, slice_sizes: x[_window(x, starts, slice_sizes)].copy(),
+    "dynamic_update_slice": _update,
+    "iota": lambda dtype, shape, dimension, **_: _broadcast(
+        np.arange(shape[dimension], dtype=dtype), shape, [dimension]
+    ),
+    "pad": _pad,
+    "reduce_and": lambda x, axes, **_: np.bitwise_and.reduce(x, tuple(axes)),
+    "reduce_min": lambda x, axes, **_: x.min(tuple(axes)),
+    "reduce_or": lambda x, axes, **_: np.bitwise_or.reduce(x, tuple(axes)),
+    "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
+    "slice": _slice,
     "broadcast_in_dim": _broadcast,
     "convert_element_type": _convert,
     "dot_general": _dot,
@@ -94,6 +138,14 @@ def shortcut(op: Op, values: Sequence[Any]) -> Array | None:
     if is_new and not (op.name in _KEEP_BITS and unknown):
         _without_subnormals[id(array)] = array
     return array
+
+
+def is_on_host(array: Any) -> bool:
+    """Whether NumPy can take it at no cost."""
+    if not isinstance(array, jax.Array):
+        return isinstance(array, np.ndarray)
+    first, *others = array.devices()
+    return _is_simple(array) and first.platform == "cpu" and not (others or array.committed)
 
 
 def _is_simple(array: Any) -> bool:

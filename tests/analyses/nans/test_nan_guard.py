@@ -160,8 +160,8 @@ def test_a_clean_replay_is_a_stop_that_says_so(monkeypatch):
     """What a fused multiply-add does depends on the processor, so the replay's inputs differ."""
     replayable = checker._replayable
 
-    def rounded(launch):
-        call = replayable(launch)
+    def rounded(launch, program):
+        call = replayable(launch, program)
         call.arguments[0] = GOOD
         return call
 
