@@ -11,7 +11,7 @@ from jaxtui.jax_internals.ir.nodes import Loop
 from jaxtui.replay.walker import staged_loops
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.replay.walker.machines import Machine
-from jaxtui.replay.walker.shortcuts import is_on_host
+from jaxtui.replay.walker.shortcuts import rows_of
 from jaxtui.replay.walker.staged_loops import is_bad
 from jaxtui.stops.summary import Index
 
@@ -59,11 +59,11 @@ class LoopRun:
         return () if self.op.site.builtins else (self.op.iteration(step),)
 
     def inputs(self, step: int, carry: Sequence[Any]) -> list[Any]:
-        if self.machine.device is None and all(map(is_on_host, self.xs)):
-            x: Sequence[Any] = [np.asarray(x)[self.op.iteration(step), ...] for x in self.xs]
-        else:
+        is_plain = self.machine.device is None or not self.xs
+        x: Sequence[Any] | None = rows_of(self.xs, self.op.iteration(step)) if is_plain else None
+        if x is None:
             sliced = self.machine.compile_once(staged_loops.sliced, self.op)
-            x = sliced(self._number(step), *self.xs) if self.xs else ()
+            x = sliced(self._number(step), *self.xs)
         return [*self.constants, *carry, *x]
 
     def carry_before(self, step: int, start: int = 0, carry: Sequence[Any] = ()) -> Sequence[Any]:

@@ -31,8 +31,7 @@ class Machine:
         progress.tick()
         if op.may_fail and op.answers.fails_with(values):
             raise FailedAgain
-        result = shortcut(op, values)
-        return op.bind(values) if result is None else [result]
+        return shortcut(op, values) or op.bind(values)
 
     def compile(self, function: Function) -> Function:
         """Turn a function of one device's values into one of this machine's."""

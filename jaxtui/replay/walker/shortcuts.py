@@ -13,11 +13,13 @@ import jax
 import numpy as np
 
 from jaxtui.jax_internals.ir.nodes import Op
+from jaxtui.replay.walker.key_shortcuts import is_plain_key, on_keys, row_of_keys
 from jaxtui.stops.arrays import Array
 
 _KEEP_BITS = (
     "bitcast_convert_type", "broadcast_in_dim", "concatenate", "dynamic_slice",
-    "dynamic_update_slice", "pad", "reshape", "rev", "select_n", "slice", "squeeze", "transpose",
+    "dynamic_update_slice", "pad", "reshape", "rev", "select_n", "slice", "split", "squeeze",
+    "stack", "transpose", "unstack",
 )  # fmt: skip
 _MAX_SIZE = 1 << 18
 _DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "uint32", "bool")))
@@ -79,6 +81,11 @@ def _pad(x: Array, value: Array, padding_config: Any) -> Any:
     return np.pad(x, [sides[:2] for sides in padding_config], constant_values=value)
 
 
+def _shifted(shift: Any, x: Array, by: Array) -> Any:
+    """With zeros coming in, also for a signed number. By 32 and more, nothing is left."""
+    return shift(x.view(np.uint32), by.view(np.uint32)).view(x.dtype)
+
+
 def _slice(x: Array, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
     window: Any = *map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...
     return x[window].copy()
@@ -99,7 +106,12 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "reduce_min": lambda x, axes, **_: x.min(tuple(axes)),
     "reduce_or": lambda x, axes, **_: np.bitwise_or.reduce(x, tuple(axes)),
     "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
+    "shift_left": lambda x, by: _shifted(np.left_shift, x, by),
+    "shift_right_logical": lambda x, by: _shifted(np.right_shift, x, by),
     "slice": _slice,
+    "split": lambda x, sizes, axis: np.split(x.copy(), np.cumsum(sizes)[:-1], axis),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0).copy()),
     "broadcast_in_dim": _broadcast,
     "convert_element_type": _convert,
     "dot_general": _dot,
@@ -113,35 +125,52 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def shortcut(op: Op, values: Sequence[Any]) -> Array | None:
+def shortcut(op: Op, values: Sequence[Any]) -> list[Any] | None:
+    if values and values[0].dtype not in _DTYPES:
+        return on_keys(op, values, lambda *operands: _in_numpy(op, operands))
     if op.name not in _UFUNCS and op.name not in _OTHERS:
         return None
-    kind = op.equation.outvars[0].aval
-    if not all(map(_is_simple, (*values, kind))) or not kind.sharding.mesh.empty:
+    kinds = [variable.aval for variable in op.equation.outvars]
+    if not all(map(_is_simple, (*values, *kinds))) or not kinds[0].sharding.mesh.empty:
         return None
     if any(isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 for x in values):
         return None
     operands = [np.asarray(value) for value in values]
+    results = _in_numpy(op, operands)
+    if results is None or [(x.dtype, x.shape) for x in results] != [
+        (x.dtype, x.shape) for x in kinds
+    ]:
+        return None
+    unknown = [x for x in operands if _without_subnormals.get(id(x)) is not x]
+    if op.name not in _KEEP_BITS and any(map(_has_subnormals, (*unknown, *results))):
+        return None
+    for array in results:
+        # A result may be its operand, and the program may change an array of its own.
+        is_new = not any(array is operand for operand in unknown)
+        if is_new and not (op.name in _KEEP_BITS and unknown):
+            _without_subnormals[id(array)] = array
+    return results
+
+
+def _in_numpy(op: Op, operands: Sequence[Array]) -> list[Array] | None:
     with np.errstate(all="ignore"):
         is_ufunc = op.name in _UFUNCS
         result = (
             _UFUNCS[op.name](*operands) if is_ufunc else _OTHERS[op.name](*operands, **op.params)
         )
-    if result is None or (result.dtype, result.shape) != (kind.dtype, kind.shape):
+    if result is None:
         return None
-    array: Array = np.asarray(result, order="C")
-    unknown = [x for x in operands if _without_subnormals.get(id(x)) is not x]
-    if op.name not in _KEEP_BITS and any(map(_has_subnormals, (*unknown, array))):
-        return None
-    # A result may be its operand, and the program may change an array of its own.
-    is_new = not any(array is operand for operand in unknown)
-    if is_new and not (op.name in _KEEP_BITS and unknown):
-        _without_subnormals[id(array)] = array
-    return array
+    return [np.asarray(x, order="C") for x in (result if type(result) is list else [result])]
 
 
-def is_on_host(array: Any) -> bool:
-    """Whether NumPy can take it at no cost."""
+def rows_of(arrays: Sequence[Any], row: int) -> list[Any] | None:
+    """The same row of each, if NumPy can take them all at no cost."""
+    if not all(is_plain_key(x) or _is_on_host(x) for x in arrays):
+        return None
+    return [row_of_keys(x, row) if is_plain_key(x) else np.asarray(x)[row, ...] for x in arrays]
+
+
+def _is_on_host(array: Any) -> bool:
     if not isinstance(array, jax.Array):
         return isinstance(array, np.ndarray)
     first, *others = array.devices()

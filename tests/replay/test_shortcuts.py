@@ -1,0 +1,89 @@
+"""What a replay does in NumPy gives the bits that XLA gives, and does not reach XLA."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, random
+
+from jaxtui.jax_internals.ir.flattening import flatten
+from jaxtui.jax_internals.ir.io_answers import IoAnswers
+from jaxtui.jax_internals.ir.nodes import Loop
+from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.replay.walker.forward import run
+from jaxtui.replay.walker.machines import Machine, Unrolling
+from jaxtui.replay.walker.shortcuts import shortcut
+from jaxtui.replay.walker.staging import interpret
+
+X = np.array([[0.0, -2.5, np.nan], [np.inf, 7.25, 3.0]], np.float32)
+N = np.array([-9, 0, 1, 31, 32, 2**31 - 1], np.int32)
+
+
+def program_of(function, *arguments):
+    return flatten(jax.make_jaxpr(function)(*arguments), Site.here(), IoAnswers())
+
+
+def contents(value):
+    is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return np.asarray(random.key_data(value) if is_key else value)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n, key: [
+            lax.dynamic_slice(x, (n[0], n[3]), (1, 2)),
+            lax.slice(x, (0, 0), (2, 3), (1, 2)),
+        ],
+        lambda x, n, key: [lax.dynamic_update_slice(x, x[:1, :2], (n[4], n[2])), jnp.flip(x, 1)],
+        lambda x, n, key: [*jnp.split(x, [1], 1), *jnp.unstack(x), jnp.stack([x, -x], 1)],
+        lambda x, n, key: [lax.pad(x, 2.0, [(1, 0, 0), (2, 1, 0)]), jnp.concatenate([x, x], 1)],
+        lambda x, n, key: [jnp.floor(x), jnp.ceil(x), x.min(0), (x > 0).any(1), (x > 0).all()],
+        lambda x, n, key: [lax.shift_left(n[:1], n), lax.shift_right_logical(n[:1], n), n ^ 5],
+        lambda x, n, key: [x.view(np.uint32), lax.broadcasted_iota(np.float32, (2, 3), 1)],
+        lambda x, n, key: [*random.split(key, 3), random.split(key, (2, 2)), random.bits(key)],
+        lambda x, n, key: [random.uniform(key, (3, 5)), random.fold_in(key, n[0])],
+        lambda x, n, key: [jax.vmap(lambda k: random.bits(k, (2,)))(random.split(key, 4)[1:])],
+        lambda x, n, key: [jax.vmap(random.fold_in)(random.split(key, 6), n)],
+    ],
+)
+def test_the_bits_are_xlas(function):
+    def in_numpy(op, values):
+        results = shortcut(op, values)
+        assert results, op.name
+        return results
+
+    arguments = X, N, random.key(7)
+    ours = interpret(program_of(function, *arguments), arguments, in_numpy)
+    for got, wanted in zip(ours, jax.jit(function)(*arguments), strict=True):
+        assert got.dtype == wanted.dtype
+        np.testing.assert_array_equal(contents(got), contents(wanted))
+
+
+def test_other_generators_are_left_to_jax():
+    def draw(key):
+        return random.bits(random.split(key)[1], (3,))
+
+    for key, is_partitionable in ((random.key(1, impl="rbg"), True), (random.key(1), False)):
+        with jax.threefry_partitionable(is_partitionable):
+            assert run(program_of(draw, key), [key], Machine())[0].tolist() == draw(key).tolist()
+
+
+@pytest.mark.parametrize(("length", "is_compiled"), [(5, False), (40, True)])
+def test_only_a_short_loop_is_run_without_compiling(length, is_compiled):
+    def step(x, row):
+        for _ in range(40):
+            x = x / 2 + row
+        return x, x * 2
+
+    def function(rows):
+        x, doubled = lax.scan(step, 1.0, rows, reverse=True)
+        return doubled, lax.while_loop(
+            lambda y: y < length, lambda y: y + step(0 * y, 0.5)[0], 0 * x
+        )
+
+    rows = np.arange(length, dtype=np.float32)
+    program = program_of(function, rows)
+    for got, wanted in zip(run(program, [rows], Unrolling()), function(rows), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-6)
+    assert [bool(op.compiled) for op in program.ops if isinstance(op, Loop)] == [is_compiled] * 2
