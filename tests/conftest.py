@@ -26,9 +26,10 @@ FACING_JAX = (
     "nan_origins", "other_versions", "own_capture", "post_mortem", "quick_launch", "quick_moments",
     "quitting", "run", "stepping", "token", "watch", "breakpoint_table", "device_statistics",
     "differential", "faithful_steps", "other_threads", "signals", "transparency",
+    "nan_verdicts", "shortcuts", "passes",
 )  # fmt: skip
 # `make test-long` runs these.
-LONG = ("demos", "differential", "training_runs")
+LONG = ("demos", "differential", "libraries", "training_runs")
 
 
 def pytest_configure(config):

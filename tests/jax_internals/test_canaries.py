@@ -1,5 +1,6 @@
 """For each patch, the behaviour of JAX that it relies on, seen with a spy in the patch's place."""
 
+import functools
 import importlib
 import pkgutil
 import sys
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import io_callback
+from jax.experimental import checkify, io_callback
 
 from jaxtui.jax_internals import hooks, register_backend
 from jaxtui.jax_internals.hooks.registry import PATCHES, Patch
@@ -44,7 +45,7 @@ class Spy:
         module, _, path = target.partition(":")
         outer, _, self._name = path.rpartition(".")
         self._owner = pkgutil.resolve_name(f"{module}:{outer}")
-        self.original = getattr(self._owner, self._name)
+        self.original = getattr(self._owner, self._name, None)
         self.calls, self.change = [], lambda result: result
         self._monkeypatch = monkeypatch
 
@@ -185,6 +186,108 @@ def a_compiled_io_callback_looks_it_up_each_time(spy):
     (call,) = calls
     assert call.keywords["callback"].callback_func is answer
     assert np.array_equal(call.arguments[0], X)
+
+
+@canary("jax._src.callback:pure_callback_impl")
+def a_compiled_pure_callback_looks_it_up_each_time(spy):
+    step = jax.jit(lambda x: jax.pure_callback(np.sin, x, x))
+    step(X).block_until_ready()
+    calls = spy.listen()
+    step(X).block_until_ready()
+    assert [call.keywords["callback"].callback_func for call in calls] == [np.sin]
+
+
+@canary("jax._src.debugging:debug_callback_impl")
+def a_compiled_debug_callback_looks_it_up_each_time(spy):
+    step = jax.jit(lambda x: jax.debug.callback(len, x))
+    step(X)
+    jax.effects_barrier()
+    calls = spy.listen()
+    step(X)
+    jax.effects_barrier()
+    assert [callable(call.keywords["callback"]) for call in calls] == [True]
+
+
+def checked(x):
+    checkify.check(x.sum() < 0, "not negative")
+
+
+@canary("jax._src.checkify:update_error")
+def each_check_is_added_to_a_flag_with_an_or(spy):
+    def named(*arguments):
+        with jax.named_scope("canary"):
+            return spy.original(*arguments)
+
+    spy.put(named)
+    equations = jax.make_jaxpr(checkify.checkify(checked))(X).eqns
+    assert "or" in [
+        e.primitive.name for e in equations if "canary" in str(e.source_info.name_stack)
+    ]
+
+
+@canary("jax._src.checkify:_check_error")
+def an_error_is_raised_here_from_the_flags_that_the_call_returned(spy):
+    error, _ = jax.jit(checkify.checkify(checked))(X)
+    calls = spy.listen()
+    with pytest.raises(ValueError, match="not negative"):
+        error.throw()
+    assert [bool(flag) for flag in calls[0].arguments[0]._pred.values()] == [True]
+
+
+@canary("jax._src.api:_post_hook_state")
+def the_hook_of_debug_nans_hears_of_an_operation_on_the_fast_path(spy):
+    heard, x = [], jnp.ones(3)
+    jnp.cos(x)
+
+    def hook(function, arguments, keywords, result):
+        heard.append((arguments[0], result))
+
+    if spy.original is None:
+        state = jax._src.lib.jax_jit.global_state()
+        put = functools.partial(setattr, state, "post_hook")
+    else:
+        put = spy.original.set_local
+    put(hook)
+    try:
+        result = jnp.cos(x)
+    finally:
+        put(None)
+    assert len(heard) == 1 and heard[0][0] is x and heard[0][1] is result
+
+
+@canary("jax._src.array:ArrayImpl._value")
+def printing_and_converting_read_it(spy):
+    reads = []
+    spy.put(property(lambda array: reads.append(array) or spy.original.__get__(array)))
+    for convert in (str, repr, float, "{:.2f}".format, jax.device_get, lambda x: x.tolist()):
+        reads.clear()
+        convert(x := jnp.ones(()) + 1)
+        assert any(read is x for read in reads), convert
+
+
+def it_is_looked_up_in_numpy_and_takes_a_jax_array(name):
+    def check(spy):
+        calls, x = spy.listen(), jnp.ones(3)
+        assert getattr(np, name)(x).tolist() == [1, 1, 1]
+        assert any(call.arguments[0] is x for call in calls)
+
+    return check
+
+
+for name in ("array", "asarray"):
+    canary(f"numpy:{name}")(it_is_looked_up_in_numpy_and_takes_a_jax_array(name))
+
+
+@canary("jax._src.api:value_and_grad")
+def grad_looks_it_up_and_passes_has_aux(spy):
+    calls = spy.listen()
+    jax.grad(lambda x: (x, x), has_aux=True)(1.0)
+    assert calls[0].keywords["has_aux"] is True
+
+
+@canary("jax:value_and_grad")
+def its_third_argument_is_has_aux(spy):
+    assert spy.original(lambda x: (2 * x, "aux"), 0, True)(1.0) == ((2, "aux"), 2)
 
 
 @canary("jax._src.debugger.core:DebuggerFrame.from_frameinfo")

@@ -46,7 +46,7 @@ class NanChecker:
         self._histories: weakref.WeakKeyDictionary[object, CallHistory] = (
             weakref.WeakKeyDictionary()
         )
-        self._has_reported = False
+        self.stopped_at: set[tuple[str, int]] = set()
 
     def check(self, launch: Launch, results: Sequence[Any]) -> None:
         number = self.count(launch.name)
@@ -124,10 +124,10 @@ class NanChecker:
             return explain(suspect, bad, base, self.infs, None if self.is_strict else settle)
 
     def show(self, found: Report) -> Breakpoint:
-        self._has_reported = True
         if found.finding and found.finding.root:
             found.finding.root.root.is_told = True
         place = found.stop.place
+        self.stopped_at.add((place.filename, place.lineno))
         show_finished(found.stop, NAN_TRIGGER)
         return BREAKPOINTS.at(place.filename, place.lineno, NAN_TRIGGER)
 
@@ -163,7 +163,7 @@ class NanChecker:
         return is_told
 
     def _is_old_news(self, arguments: Sequence[Any], history: CallHistory) -> bool:
-        if not self._has_reported:
+        if not self.stopped_at:
             return False
         # Until this function has been reported, an inf in its arguments may well be a mask.
         counts_inf = self.infs or history.breakpoint is not None

@@ -8,8 +8,9 @@ import atexit
 import functools
 import itertools
 import sys
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -50,6 +51,11 @@ class _BadGradient:
     call: FrameType | None = None
     """The outermost frame of the library that has asked for it."""
     tested_at: SourceLine | None = None
+    thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def is_told(self) -> bool:
+        return any(maker.root.is_told for maker in filter(None, map(LINEAGE.maker_of, self.leaves)))
 
     def mark_as_told(self) -> None:
         """One cause often gives the loss and each gradient a NaN of its own."""
@@ -190,13 +196,20 @@ class EagerWatch:
     def _settle_pending(self, here: FrameType | None = None) -> None:
         """For the gradients whose libraries have returned."""
         for gradient in list(self._pending):
-            if any(frame is gradient.call for frame in stack_from(here)):
+            is_elsewhere = here is not None and gradient.thread != threading.get_ident()
+            if is_elsewhere or any(frame is gradient.call for frame in stack_from(here)):
                 continue
             self._pending.remove(gradient)
             maker = LINEAGE.maker_of(gradient.array)
-            if maker and gradient.tested_at and not self._checker.is_strict:
+            birth = maker.root.site.line if maker and maker.root.site else None
+            if (
+                birth
+                and (birth.filename, birth.lineno) in self._checker.stopped_at
+                and (gradient.tested_at or gradient.is_told)
+            ):
+                gradient.mark_as_told()  # The library has led to a stop for it meanwhile.
+            elif maker and gradient.tested_at and not self._checker.is_strict:
                 gradient.mark_as_told()
-                birth = maker.root.site.line if maker.root.site else None
                 tell_handled(f"born at {wording.line(birth)}", gradient.tested_at)
             else:
                 self._look_into_gradient(gradient)

@@ -67,8 +67,12 @@ def _rejects(scene: Scene, op: Op) -> bool:
         return False
     offered = [slot for slot in op.inputs[1:] if _is_bad(scene, slot)]
     if op.name == "select_n" and offered:
-        is_finite = np.isfinite(scene.local(op.outputs[0]))
-        return any((is_finite & ~np.isfinite(scene.local(slot))).any() for slot in offered)
+        # A log probability that is NaN is rejected by making it -inf.
+        chosen, cases = scene.local(op.outputs[0]), map(scene.local, offered)
+        return any(
+            (np.isfinite(chosen) > np.isfinite(x)).any() or (np.isnan(chosen) < np.isnan(x)).any()
+            for x in cases
+        )
     if all(_is_bad(scene, slot) for slot in floats):
         return False
     # A proposal may be finite, and only its probability NaN.

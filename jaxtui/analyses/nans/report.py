@@ -58,7 +58,7 @@ def of_finding(
     context = (*(() if eager_site else base.context), *([f"module {module}"] if module else []))
     told = f"{description} This is {', '.join(context)}." if context else description
     if eager_site:
-        outcome = outcome or f"This ran eagerly, and its NaN has since reached {call.name}."
+        outcome = outcome or f"This ran eagerly, and its result has since reached {call.name}."
     elif hunt.call is not call and not (hunt.kept and hunt.kept.is_half):
         told = f"{description} It was made in an earlier call of {hunt.call.name}, and the"
         told += f" callers' frames are at {', '.join(base.context) or base.place.place}."

@@ -68,6 +68,8 @@ def _through(op: Op, program: Program, given: Sequence[_Sources]) -> list[_Sourc
     kept: Sequence[int]
     if op.name in _SUMS or op.name == "select_n":
         kept = range(len(given))
+    elif op.name == "gather":  # Resampling.
+        kept = [0]
     elif op.name in ("mul", "div"):
         is_factor = [program.is_constant(slot) for slot in op.inputs]
         pairs = [(0, 1), (1, 0)] if op.name == "mul" else [(0, 1)]
