@@ -61,7 +61,7 @@ NAMES = {
         "api": "value_and_grad",
         "array": "ArrayImpl._value",
         "callback": "io_callback_impl pure_callback_impl",
-        "debugging": "debug_callback_impl",
+        "debugging": "debug_callback_p.impl",
         "core": "Literal Var eval_trace jaxprs_in_params new_jaxpr_eqn trace_state_clean",
         "interpreters.mlir": "_lowerings _platform_specific_lowerings",
         "lax.parallel": "psum_p",

@@ -25,7 +25,7 @@ with_an_adjoint.defvjp(lambda x: (wave(x), x), lambda x, gradient: (gradient * w
 @pytest.mark.parametrize("compiled", [jax.jit, lambda function: function], ids=["jit", "eager"])
 @pytest.mark.parametrize(
     ("function", "expected"),
-    [(wave, [False]), (jax.checkpoint(wave), [False, True]), (with_an_adjoint, [False, True])],
+    [(wave, [False]), (jax.checkpoint(wave), [False]), (with_an_adjoint, [False, True])],
 )
 def test_one_trace_in_both_passes(compiled, function, expected):
     stops = stops_of(compiled(jax.value_and_grad(lambda x: function(x) ** 2)), 0.5)

@@ -197,7 +197,7 @@ def a_compiled_pure_callback_looks_it_up_each_time(spy):
     assert [call.keywords["callback"].callback_func for call in calls] == [np.sin]
 
 
-@canary("jax._src.debugging:debug_callback_impl")
+@canary("jax._src.debugging:debug_callback_p.impl")
 def a_compiled_debug_callback_looks_it_up_each_time(spy):
     step = jax.jit(lambda x: jax.debug.callback(len, x))
     step(X)

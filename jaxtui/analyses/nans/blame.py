@@ -185,7 +185,11 @@ def _behind_constant(trail: Trail, hunt: Hunt, depth: int) -> Finding | None:
     found = None
     if trail.choice and np.isnan(trail.source):
         found = tested_nan(hunt, _deciders_of(trail.choice), depth)
-    elif (loop := trail.left_by) and isinstance(loop.op, While):
+    elif trail.choice and any(link.is_nan for link in trail.links):
+        # An inf that stands in for a NaN, as in `where(isnan(error), inf, error)`, is no mask.
+        found = tested_nan(hunt, _deciders_of(trail.choice), depth)
+        found = None if found and found[0].is_passing_through else found
+    if not found and (loop := trail.left_by) and isinstance(loop.op, While):
         is_librarys = trail.constant_site and trail.constant_site.is_in_library
         if is_librarys and any(link.is_turning for link in trail.links):
             test = loop.scene.in_last_test(loop.op)

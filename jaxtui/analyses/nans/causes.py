@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxtui.analyses.nans.search import Link
 
+_STEPS_FROM_THE_MAXIMUM = 5
 _WHERE = (
     "`where` drops this value but not its gradient, which is 0 × NaN or 0 × inf. Make the operand"
     " safe first: `safe = jnp.where(ok, x, 1.0)`, then `jnp.where(ok, f(safe), 0.0)`."
@@ -65,7 +66,12 @@ _RESTRICTED = (*_LOGS, "log1p", "sqrt", "rsqrt", "acos", "asin", "atanh", "acosh
 
 def is_masked_row(link: Link) -> bool:
     """A softmax subtracts the row's maximum, which is then -inf too."""
-    return link.op.name == "sub" and all(term == -np.inf for term in link.terms)
+    if not (link.op.name == "sub" and all(term == -np.inf for term in link.terms)):
+        return False
+    if link.kept and link.kept.site:  # What made an eager operation's operands is not known.
+        return True
+    before = itertools.islice(link.program.led_to(link.op.inputs[1]), _STEPS_FROM_THE_MAXIMUM)
+    return any(op.name in ("reduce_max", "max", "pmax") for ops in before for op in ops)
 
 
 def is_slope(link: Link) -> bool:

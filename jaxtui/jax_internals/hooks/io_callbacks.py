@@ -47,7 +47,10 @@ def _noting_failure(call: Any) -> Any:
 
 _FOR_FAILURES = [
     Patch(target, _noting_failure)
-    for target in ("jax._src.callback:pure_callback_impl", "jax._src.debugging:debug_callback_impl")
+    for target in (
+        "jax._src.callback:pure_callback_impl",
+        "jax._src.debugging:debug_callback_p.impl",
+    )
 ]
 
 

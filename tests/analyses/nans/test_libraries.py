@@ -1,4 +1,4 @@
-"""`--nans` cannot be switched off again, so the tests of each library have a process of their own."""
+"""`--nans` cannot be switched off again, so each library's tests have their own process."""
 
 import pytest
 

@@ -174,6 +174,22 @@ def test_a_nan_that_has_ended_a_librarys_loop():
     the_stop(running(lambda y: odeint(field, y, jnp.arange(3.0)), jnp.ones(1)))
 
 
+def test_an_inf_that_stands_in_for_a_nan_is_followed_to_that_nan():
+    def weights(x):
+        logits = jnp.log(x)  # here
+        return jax.nn.softmax(jnp.where(jnp.isnan(logits), -jnp.inf, logits))
+
+    the_stop(running(weights, -jnp.ones(3)))
+
+
+def test_a_difference_of_two_infs_is_no_masked_row():
+    def gap(x):
+        logs = jnp.log(x)  # here
+        return 2 * logs - logs
+
+    assert "fully masked" not in told(the_stop(running(gap, jnp.arange(2.0))))
+
+
 def test_a_nan_inside_a_linear_solve():
     def solve(matvec, b):
         return jnp.sqrt(b - 2)  # here
@@ -232,6 +248,18 @@ def test_an_error_is_shown_as_the_consequence_of_its_nan(raising):
 
     stop = the_stop(running(angles, jnp.array([0.2, 1.3])), raising)
     assert "As a result the program raises" in told(stop) and "out of hand" in told(stop)
+
+
+def test_an_assertion_in_a_debug_callback(raising):
+    def refuse(is_fine):
+        assert is_fine, "out of hand"
+
+    def angles(x):
+        angle = jnp.arccos(x)  # here
+        jax.debug.callback(refuse, (angle >= 0).all())
+        return x
+
+    assert "out of hand" in told(the_stop(running(angles, jnp.array([0.2, 1.3])), raising))
 
 
 def test_a_check_with_no_nan_behind_it_is_a_stop_with_its_operands(raising):
