@@ -8,7 +8,7 @@ import jax
 
 from jaxtui.base.faults import report_fault
 from jaxtui.base.text import error_line
-from jaxtui.jax_internals.hooks.launch_hook import unwatched
+from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.jax_internals.probes.probe import muted
 from jaxtui.jax_internals.workbench import own_arithmetic

@@ -11,7 +11,7 @@ from jaxtui.base.faults import report_fault
 from jaxtui.inspection.variables.paths import arrays_by_path
 from jaxtui.jax_internals import hide_our_frames
 from jaxtui.jax_internals.hooks.eager_trace import EagerTrace
-from jaxtui.jax_internals.hooks.launch_hook import unwatched
+from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.ir.flattening import as_type
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.marking import marking

@@ -21,8 +21,8 @@ from jaxtui.engine.resume import Quit, Resume, Step
 from jaxtui.frontends.front_end import FrontEnd
 from jaxtui.jax_internals import signals
 from jaxtui.jax_internals.hooks.cache_keys import traced_apart
-from jaxtui.jax_internals.hooks.launch_hook import unwatched
 from jaxtui.jax_internals.hooks.muting import muting
+from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.processes import this_process
 from jaxtui.jax_internals.shutdown import wait_for_callbacks
 from jaxtui.session.choosing import FrontEndChooser

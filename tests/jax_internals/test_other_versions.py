@@ -78,6 +78,7 @@ def test_each_private_name_is_checked_or_optional():
     optional = (
         "shard_map.",
         "config.pgle",
+        "lib.jax_jit.global_state",
         "lib.xla_client.CompileOptions",
         "xla_bridge._backends",
     )

@@ -29,7 +29,7 @@ from jaxtui.base.live_frames import stack_from
 from jaxtui.capture.stack.callers import stop_in_callers
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hooks import checks, eager_ops, leaving
-from jaxtui.jax_internals.hooks.launch_hook import is_unwatched, unwatched
+from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
 from jaxtui.jax_internals.ir.nodes import Program
 from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
 from jaxtui.jax_internals.stack.callback import find_origin, visible_frames

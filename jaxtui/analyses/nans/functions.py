@@ -20,8 +20,8 @@ from jaxtui.capture.stack.callers import stop_in_callers
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals.hooks.cache_keys import traced_apart
 from jaxtui.jax_internals.hooks.eager_trace import is_recorded
-from jaxtui.jax_internals.hooks.launch_hook import unwatched
 from jaxtui.jax_internals.hooks.old_pmap import is_old_pmap
+from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.probes.probe import bind_probe
 from jaxtui.jax_internals.stack import tracing
 from jaxtui.replay.eager_run import Function, check_is_function, name_of, run_eagerly

@@ -14,7 +14,8 @@ from jaxtui.base.log import warn_once
 from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals.hooks import launch_hook, old_pmap
 from jaxtui.jax_internals.hooks.launch import Launch
-from jaxtui.jax_internals.hooks.launch_hook import Proceed, unwatched
+from jaxtui.jax_internals.hooks.launch_hook import Proceed
+from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.replay.compiled_steps import observe_launches
 from jaxtui.replay.recording.marks import Mark
 from jaxtui.session.session import is_ignored

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import asarray
 
 from jaxtui.jax_internals.arrays import is_tracer
-from jaxtui.jax_internals.hooks.launch_hook import unwatched
+from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.replay.walker.floats import as_array, first_bad, is_float
 from jaxtui.stops.arrays import Array

@@ -4,7 +4,6 @@ import enum
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from jaxtui.base.per_thread import PerThread
@@ -12,6 +11,7 @@ from jaxtui.jax_internals import hide_our_frames
 from jaxtui.jax_internals.hooks import no_tracing, quick_launch
 from jaxtui.jax_internals.hooks.launch import Launch, facts_of
 from jaxtui.jax_internals.hooks.registry import Patch, patch
+from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.jax_internals.stack.callback import find_origin
@@ -29,7 +29,6 @@ class Order(enum.IntEnum):
 
 
 _observers: dict[LaunchObserver, Order] = {}
-_is_unwatched = PerThread(False)
 _compiled_ahead: list[Callable[[], None]] = []
 catcher: PerThread[Callable[[Launch], None] | None] = PerThread(None)
 """Gets this thread's launches in the place of the observers. It may raise to end one."""
@@ -56,18 +55,9 @@ def on_compile_ahead(notify: Callable[[], None]) -> None:
     _notifying.install()
 
 
-def unwatched() -> AbstractContextManager[None]:
-    """No observer hears of the block's own calls."""
-    return _is_unwatched.set_to(True)
-
-
-def is_unwatched() -> bool:
-    return _is_unwatched.value
-
-
 def on_launch(impl: Any, /, *arguments: Any, **params: Any) -> Any:
     """It stands for `impl`, which returns the results, the executable, and more for its cache."""
-    has_audience = catcher.value or (_observers and not _is_unwatched.value)
+    has_audience = catcher.value or (_observers and not is_unwatched())
     if not has_audience:
         return quick_launch.launch(impl, arguments, params)
     if not (facts := facts_of(params["jaxpr"])).is_users and not catcher.value:
