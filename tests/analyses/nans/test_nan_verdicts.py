@@ -171,7 +171,8 @@ def test_a_nan_that_has_ended_a_librarys_loop():
     def field(y, t):
         return -jnp.sqrt(y - 2)  # here
 
-    the_stop(running(lambda y: odeint(field, y, jnp.arange(3.0)), jnp.ones(1)))
+    # The path is NaN in older versions of JAX and inf in newer ones. Its spread is NaN in all.
+    the_stop(running(lambda y: odeint(field, y, jnp.arange(3.0)).std(), jnp.ones(1)))
 
 
 def test_an_inf_that_stands_in_for_a_nan_is_followed_to_that_nan():
