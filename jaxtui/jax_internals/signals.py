@@ -23,7 +23,7 @@ _signal = sys.modules["_signal"]
 _NAMES = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")
 _NUMBERS = [int(getattr(signal, f"SIG{name}")) for name in _NAMES]
 _sigaction = ctypes.PyDLL(None).sigaction
-_ACTION_BYTES = 256  # More than any platform's struct sigaction.
+_Action = ctypes.c_char * 256  # More than any platform's struct sigaction.
 _is_at_stop = PerThread(False)
 _leaving: set[FrameType] = set()
 on_raise: list[Callable[[BaseException], None]] = []
@@ -40,7 +40,7 @@ def relayed(is_stop: bool = False) -> Iterator[None]:
     if not on_main_thread():
         yield
         return
-    handlers = ((number, _signal.getsignal(number)) for number in _NUMBERS)
+    handlers = zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True)
     relays = {n: _Relay(one) for n, one in handlers if callable(one) and type(one) is not _Relay}
     was_at_stop, _is_at_stop.value = _is_at_stop.value, is_stop
     try:
@@ -116,7 +116,7 @@ class _Relay:
 
 def _set_handler(number: int, handler: Any) -> None:
     """Change Python's table alone. C code, such as JAX's, may have put its own handler first."""
-    action = ctypes.create_string_buffer(_ACTION_BYTES)
+    action = _Action()
     _sigaction(number, None, action)
     _signal.signal(number, handler)
     _sigaction(number, action, None)

@@ -176,7 +176,8 @@ class _Numbering:
 
     def _digest(self, array: Any) -> Hashable:
         if id(array) not in self._constants:
-            contents = np.ascontiguousarray(arrays.read(array) if arrays.is_array(array) else array)
+            is_on_device = isinstance(array, jax.Array)
+            contents = np.ascontiguousarray(arrays.read(array) if is_on_device else array)
             data = contents.reshape(-1).view(np.uint8)
             self._constants[id(array)] = (
                 array,
