@@ -78,7 +78,7 @@ def reach_a_stop(programs, python):
 
 def test_the_wheel_has_the_package_alone_with_its_types_and_styles(wheel):
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"jaxtui/py.typed", "jaxtui/ui/app.tcss"} <= set(names)
+    assert {"jaxtui/py.typed", "jaxtui/frontends/tui/app/app.tcss"} <= set(names)
     assert all(name.startswith(("jaxtui/", "jaxtui-")) for name in names)
 
 
