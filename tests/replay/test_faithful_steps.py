@@ -318,3 +318,40 @@ def test_a_checked_call_donates_as_ever_and_its_stop_has_the_arguments():
 
     talk = Talk(["p w.tolist()", "up", "p state['w'].tolist()"], train)
     assert talk.result == (True, True) and talk.answers[::2] == ["[-1.0, -1.0]"] * 2
+
+
+def tripled(x):
+    jaxtui.breakpoint()
+    y = 3 * x
+    return y
+
+
+CLOSING_OVER = {
+    "cond": lambda x: lax.cond(True, lambda: tripled(x), lambda: x),
+    "scan": lambda x: lax.scan(lambda c, _: (tripled(c * x), None), 1.0, length=1)[0],
+}
+EAGERLY = {
+    "grad": (jax.grad, 3),
+    "jvp": (lambda f: lambda x: jax.jvp(f, (x,), (x,))[1], 6),
+    "vmap": (lambda f: lambda x: jax.vmap(f)(x[None])[0], 6),
+}
+
+
+@pytest.mark.parametrize("transform", EAGERLY)
+@pytest.mark.parametrize("flow", CLOSING_OVER)
+def test_control_flow_that_closes_over_an_eager_transforms_value_has_steps(flow, transform):
+    wrap, expected = EAGERLY[transform]
+    _, steps, result = steps_of(wrap(CLOSING_OVER[flow]), jnp.float32(2))
+    assert [step.locals["y"] for step in steps if "y" in step.locals] == [6, 6]
+    assert result == expected
+
+
+def test_the_loop_of_an_eager_solver_has_steps():
+    def solve(b):
+        return jax.scipy.sparse.linalg.cg(tripled, b)[0]
+
+    # The first stop is in the product that comes before the loop.
+    stop, steps, result = steps_of(solve, jnp.full(1, 6.0), lines=("c", "n"))
+    real = 3 * stop.locals["x"].item()  # Newer versions of JAX scale the problem.
+    assert real and [s.locals["y"].item() for s in steps if "y" in s.locals] == [real, real]
+    assert result == pytest.approx(2)

@@ -16,7 +16,7 @@ from jaxtui.jax_internals.hooks import launch_hook
 from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.jax_internals.stack.callback import is_hidden
-from jaxtui.jax_internals.stack.tracing import stages
+from jaxtui.jax_internals.stack.tracing import stages, traces_in
 
 
 class _Traced(BaseException):
@@ -41,7 +41,8 @@ def trace_only(call: Callable[[], object], name: str = "", of_jax_too: bool = Fa
 
     def catch(launch: Launch) -> None:
         # Other launches are evaluated while the function is traced.
-        is_wanted = (launch.facts.is_users or of_jax_too) and name in ("", launch.name)
+        is_users = launch.facts.is_users or launch.facts.probes  # As in an eager solver's loop.
+        is_wanted = (is_users or of_jax_too) and name in ("", launch.name)
         if is_wanted and not stages(stack_from(sys._getframe())):
             raise _Traced(launch)
 
@@ -59,7 +60,8 @@ def _call_on_stack(launch: Launch) -> Callable[[], object]:
     if entry is None or launch.site.is_backward:
         raise Unreplayable("it is a part of a call that is differentiated outside `jit`")
     known = locals_of(entry)
-    tracers = [x for x in jax.tree.leaves((known["args"], known["kwargs"])) if is_tracer(x)]
+    inputs = jax.tree.leaves((known["args"], known["kwargs"], _operands_beneath(entry)))
+    tracers = [x for x in inputs if is_tracer(x)]
 
     def call() -> None:
         with core.set_current_trace(
@@ -68,6 +70,16 @@ def _call_on_stack(launch: Launch) -> Callable[[], object]:
             known["fun"](*known["args"], **known["kwargs"])
 
     return call
+
+
+def _operands_beneath(entry: FrameType) -> Any:
+    """Those of the entry's primitive, which include what its functions close over.
+
+    There are none if it has begun a transform first, since those tracers are its own.
+    """
+    beneath = itertools.takewhile(lambda f: f is not entry, stack_from(sys._getframe()))
+    first = next(filter(traces_in, reversed(list(beneath))), None)
+    return locals_of(first)["args"] if first and first.f_code.co_name.endswith("bind") else ()
 
 
 def _api_frame() -> FrameType | None:

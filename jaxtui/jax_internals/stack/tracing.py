@@ -68,9 +68,9 @@ class TracerReach:
         # The frame that starts a recording holds the trace of what is inside.
         starts = [frame.f_back for frame in boundary if _staging_trace(frame)] or boundary
         beyond = stack_from(starts[0] if starts else None)
-        self._beyond = {id(trace) for frame in beyond for trace in _traces_in(frame)}
+        self._beyond = {id(trace) for frame in beyond for trace in traces_in(frame)}
         # `Trace.is_valid` stays true for some traces that have ended. The stack does not err.
-        held = [(_module(f), t) for f in stack_from(sys._getframe()) for t in _traces_in(f)]
+        held = [(_module(f), t) for f in stack_from(sys._getframe()) for t in traces_in(f)]
         self._running = {id(trace) for _, trace in held} | set(map(id, self._current))
         self._linearizing = {id(trace) for module, trace in held if module.endswith(".ad")}
 
@@ -173,14 +173,14 @@ def current_traces() -> Iterator[Any]:
         trace = None if is_last else getattr(trace, "parent_trace", None)
 
 
-def _traces_in(frame: FrameType) -> list[Any]:
+def traces_in(frame: FrameType) -> list[Any]:
     values = locals_of(frame).values() if is_jax_frame(frame) else ()
     return [value for value in values if issubclass(type(value), core.Trace)]
 
 
 def _staging_trace(frame: FrameType) -> bool:
     return frame.f_code.co_name.startswith("trace_to_jaxpr") and any(
-        isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in _traces_in(frame)
+        isinstance(trace, partial_eval.DynamicJaxprTrace) for trace in traces_in(frame)
     )
 
 
