@@ -108,9 +108,10 @@ def break_at(
     return token
 
 
-def prepare(frame: FrameType, trigger: Trigger, shown: dict[str, Any]) -> PreparedStop | None:
+def prepare(
+    frame: FrameType, trigger: Trigger, shown: dict[str, Any], slots: Slots
+) -> PreparedStop | None:
     """For a breakpoint that is bound once this frame has returned."""
-    slots = Slots()
     stack = TracedStack(frame, slots, shown=shown, has_returned=True)
     return _prepared(stack, slots, trigger, copy_limit(), False)
 

@@ -1,37 +1,32 @@
 """Makes a stop out of a probe's arrays: compiled behind a condition, or at once in eager code."""
 
-import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jaxtui.base.faults import faults_reported
-from jaxtui.base.live_frames import locals_of
 from jaxtui.base.subnormals import subnormals_kept
 from jaxtui.capture import notices
 from jaxtui.capture.arrival import ArrivedArrays
 from jaxtui.capture.copying.assembly import fetch
 from jaxtui.capture.copying.budget import VARIABLE, corners_for
 from jaxtui.capture.copying.courier import Courier
+from jaxtui.capture.host_gate import BreakpointGate, Gate
 from jaxtui.capture.on_device import holds_at
-from jaxtui.capture.stack.frames import running_frame
 from jaxtui.capture.stack.templates import Template, filler
 from jaxtui.capture.stack.traced_stack import TracedStack
 from jaxtui.capture.token import Token
-from jaxtui.engine.breakpoints import BREAKPOINTS
-from jaxtui.engine.expressions import compile_expression
 from jaxtui.engine.judging import judge
-from jaxtui.engine.surroundings import coordinates_of, surrounded
-from jaxtui.engine.triggers import Condition, ConditionError, Trigger
+from jaxtui.engine.surroundings import coordinates_of
+from jaxtui.engine.triggers import Condition, Trigger
 from jaxtui.jax_internals import arrays as jax_arrays
-from jaxtui.jax_internals.ir.passes import is_in_eager_backward_pass, is_in_eager_forward_pass
+from jaxtui.jax_internals.ir.passes import is_in_eager_backward_pass
 from jaxtui.jax_internals.probes.host_call import Placement, call_host, on_first_replica
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.probe import Lowering
@@ -39,7 +34,6 @@ from jaxtui.jax_internals.stack.callback import (
     CallbackOrigin,
     find_origin,
     host_copy,
-    visible_frames,
 )
 from jaxtui.jax_internals.workbench import own_arithmetic, under_mesh
 from jaxtui.session.break_in import BreakIn
@@ -47,7 +41,6 @@ from jaxtui.session.held_call import held_by
 from jaxtui.session.hit import CodeState, Hit
 from jaxtui.session.session import current_session
 from jaxtui.stops.arrays import Array
-from jaxtui.stops.source import is_library, names_in
 from jaxtui.stops.stop import Device, Edit, Frame, Lanes, Stop, StopKind
 from jaxtui.stops.summary import Index
 from jaxtui.stops.tiling import Tiling
@@ -58,7 +51,7 @@ _NOT_SENT = "not captured: this hit was not expected to stop"
 
 
 @dataclass(frozen=True)
-class _ProbeRun:
+class ProbeRun:
     """One run of a probe whose condition held."""
 
     arrival: ArrivedArrays
@@ -68,12 +61,16 @@ class _ProbeRun:
     caller: Any
     executable: str = ""
     can_edit: bool = True
-    notices: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
     launch: tuple[int, int] | None = None
     position: int = 0
     """Of its device, under `shard_map`."""
     call: int | None = None
     iterations: tuple[int, ...] = ()
+    further: Callable[[int | None], dict[str, Any]] = lambda lane: {}
+    """Variables for the innermost frame that another probe has brought, in one of these lanes."""
+    remarks: tuple[str, ...] = ()
+    """Unlike `hints`, they are made at each stop."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +97,6 @@ class StopProbe:
     on_iteration: Condition | None = None
     loops: int = 0
     """Its last arrays are so many positions in loops."""
-    awaits_gradient: bool = False
-    """If its twin in a backward pass is going to stop, it does not."""
-    is_replaced: bool = False
 
     def __repr__(self) -> str:
         return f"the breakpoint at {self.place.place}"
@@ -111,26 +105,26 @@ class StopProbe:
     def returns(self) -> int:
         return self.token.count if self.token else 0
 
-    def without(self, positions: frozenset[int]) -> "StopProbe":
+    @property
+    def gate(self) -> Gate:
+        return BreakpointGate(self.place, self.trigger, self.stack.inner_names | {*self.shown})
+
+    def is_late(self, placement: Placement) -> bool:
+        """Whether its hits are counted some time after they come. It then gives a receipt."""
+        return False
+
+    def without(self, positions: frozenset[int]) -> Self:
         return replace(self, absent={**self.absent, **dict.fromkeys(positions, _NO_TANGENTS)})
 
-    def in_backward_pass(self) -> "StopProbe":
+    def in_backward_pass(self) -> Self:
         return replace(self, as_traced=self.as_traced or self, is_backward=True)
 
-    def among(self, probes: Sequence[Any]) -> "StopProbe":
-        twins = (x for x in probes if isinstance(x, StopProbe) and x.stack is self.stack)
-        if self.awaits_gradient and (
-            any(x.is_backward for x in twins) or is_in_eager_forward_pass()
-        ):
-            return replace(self, as_traced=self.as_traced or self, is_replaced=True)
-        return self
-
-    def in_loops(self, count: int) -> "StopProbe":
+    def in_loops(self, count: int) -> Self:
         return replace(self, as_traced=self.as_traced or self, loops=count)
 
     def without_overwritten(
         self, positions: frozenset[int], types: Sequence[Any], batch: Batch
-    ) -> tuple["StopProbe", frozenset[int]]:
+    ) -> tuple[Self, frozenset[int]]:
         """Over the limit it would show only their statistics, which are not worth a copy."""
         gone = frozenset(at for at in self._corners(batch, types) if at >= self.returns) & positions
         absent = {**self.absent, **dict.fromkeys(gone, _OVERWRITTEN)}
@@ -139,8 +133,6 @@ class StopProbe:
     def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
         returned = list(arrays[: self.returns])
         if not np.asarray(condition).any() or current_session().is_off:
-            return returned
-        if self.awaits_gradient and is_in_eager_forward_pass():
             return returned
         corners = self._corners(batch, arrays)
         with own_arithmetic(arrays), under_mesh(None):
@@ -155,8 +147,8 @@ class StopProbe:
         origin = CallbackOrigin(find_origin(here).compiled, here)
         can_edit = self._has_whole_token(corners)
         device = notices.device_holding(arrays)
-        self._stop(
-            _ProbeRun(arrival, np.asarray(condition), origin, device, here, can_edit=can_edit)
+        self.arrive(
+            ProbeRun(arrival, np.asarray(condition), origin, device, here, can_edit=can_edit)
         )
         return [
             old if new is unchanged else jax_arrays.placed_like(old, new)
@@ -166,9 +158,8 @@ class StopProbe:
     def stage(
         self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
     ) -> Sequence[Any]:
+        is_late = self.is_late(where.placement)
         placement, launches, executable = where.placement, where.launches(), where.name
-        if self.is_replaced:
-            return []
         count = len(arrays) - self.loops
         arrays, positions = arrays[:count], list(arrays[count:])
         batch = replace(batch, mapped=batch.mapped[: 1 + count])
@@ -177,17 +168,17 @@ class StopProbe:
         can_edit = bool(self.token and self.token.names and not placement.automatic_axes)
         can_edit = can_edit and self._has_whole_token(corners)
         editable = returned if can_edit else []
-        receipt = [np.array(True)] * where.follows_receipt
+        gate, receipt = self.gate, [np.array(True)] * (where.follows_receipt or is_late)
 
         def is_wanted() -> bool:
-            return self._may_stop(launches.caller(), is_alone=not placement.per_device)
+            return gate.may_stop(launches.caller(), is_alone=not (placement.per_device or is_late))
 
         def receive(
             position: int, condition: Array, arrival: ArrivedArrays, at: Sequence[Array]
-        ) -> _ProbeRun:
+        ) -> ProbeRun:
             origin = find_origin(sys._getframe())
             warnings = notices.about_long_pauses(placement.platform, placement.count)
-            return _ProbeRun(
+            return ProbeRun(
                 arrival, condition, origin, notices.device_at(placement, position),
                 origin.caller or launches.caller(), executable, can_edit, warnings,
                 launches.current, position, launches.call, tuple(map(int, at)),
@@ -211,7 +202,7 @@ class StopProbe:
                         arrival = self._arrival(batch, copies, courier.tilings())
                         run = receive(int(position), condition, arrival, at)
                 if run:
-                    self._stop(run)
+                    self.arrive(run)
                     left = enumerate(run.arrival.arrays[: self.returns * can_edit])
                     edits = {
                         at: x for at, x in left if isinstance(x, np.ndarray) and x is not copies[at]
@@ -232,11 +223,11 @@ class StopProbe:
 
         def ask(position: Array, *at: Array) -> list[Any]:
             known = coordinates_of(launches.call, list(map(int, at)))
-            return [np.array(self._may_hold(launches.caller(), known))]
+            return [np.array(gate.may_hold(launches.caller(), known))]
 
         def call_if_wanted(placement: Placement) -> list[Any]:
             """A part of the condition that needs no array is tested before any is copied."""
-            if not self._early_parts(self.trigger.when):
+            if not gate.is_asked_first:
                 return call(placement)
             (may_hold,) = call_host(ask, positions, [np.array(True)], placement, ordered=False)
             return list(jax.lax.cond(may_hold, lambda: call(placement), lambda: editable + receipt))
@@ -248,38 +239,6 @@ class StopProbe:
             holds, lambda: on_first_replica(call_if_wanted, placement), lambda: editable + receipt
         )
         return results if can_edit else [*returned, *results]
-
-    def _early_parts(self, when: object) -> list[Condition]:
-        if not isinstance(when, Condition) or when.is_trouble_word:
-            return []
-        inner = self.stack.inner_names | {*self.shown}
-        return [
-            part for part in when.parts if inner.isdisjoint(names_in(compile_expression(part.text)))
-        ]
-
-    def _may_hold(self, caller: FrameType | None, coordinates: Mapping[str, int]) -> bool:
-        """Where a part cannot be tested, the hit goes on, and its stop says why."""
-        with faults_reported("test a condition"), contextlib.suppress(ConditionError):
-            row = BREAKPOINTS.at(self.place.filename, self.place.lineno, self.trigger)
-            if caller and not self.trigger.problems:
-                running = visible_frames(caller, filter_frames=True)
-                own = (frame for frame in running if not is_library(frame.f_code.co_filename))
-                frames = [self.place, *(running_frame(frame, locals_of(frame)) for frame in own)]
-                parts = self._early_parts(row.when)
-                return all(judge(x, surrounded(x, frames, coordinates)).holds for x in parts)
-        return True
-
-    def _may_stop(self, caller: FrameType | None, is_alone: bool) -> bool:
-        """Unless the hit `is_alone`, another device's may be counted before it."""
-        if current_session().is_off:
-            return False
-        row, held = (
-            BREAKPOINTS.at(self.place.filename, self.place.lineno, self.trigger),
-            held_by(caller),
-        )
-        if held and held.request:  # It waits until the steps are over.
-            return True
-        return row.is_enabled and not (is_alone and caller and row.passes_next_hit)
 
     def _has_whole_token(self, corners: Mapping[int, Index]) -> bool:
         return all(at not in corners and at not in self.absent for at in range(self.returns))
@@ -294,7 +253,8 @@ class StopProbe:
         arrays = [self.absent.get(i) or copies.get(i, _NOT_SENT) for i in positions]
         return ArrivedArrays(batch, arrays, tilings)
 
-    def _stop(self, call: _ProbeRun) -> None:
+    def arrive(self, call: ProbeRun) -> None:
+        """Hand the session its hit."""
         is_compiled, before = call.origin.compiled, list(call.arrival.arrays)
         held = held_by(call.caller) if is_compiled else None
         whole = [array if isinstance(array, np.ndarray) else None for array in before]
@@ -317,14 +277,16 @@ class StopProbe:
         if held:
             held.is_edited |= any(map(operator.is_not, before, call.arrival.arrays))
 
-    def _capture(self, call: _ProbeRun) -> Stop:
+    def _capture(self, call: ProbeRun) -> Stop:
         arrival, batch = call.arrival, call.arrival.batch
         templates = self.stack.when_run(call.caller, call.executable)
         templates[0] = Template(templates[0].frame, templates[0].slotted | self.shown)
 
         def frames_in(lane: int | None) -> Iterator[Frame]:
             mapper = filler(lambda slot: arrival.value(slot, lane))
-            return (template.filled(mapper) for template in templates)
+            first = templates[0].filled(mapper)
+            yield replace(first, locals={**first.locals, **call.further(lane)})
+            yield from (template.filled(mapper) for template in templates[1:])
 
         lanes, edit = None, None
         if batch.sizes:
@@ -338,11 +300,11 @@ class StopProbe:
             lanes=lanes,
             edit=edit,
             device=call.device,
-            notices=notices.about_control_flow(batch),
+            notices=(*notices.about_control_flow(batch), *call.remarks),
             backward=bool(self.base and self.base.backward)
             or self.is_backward
             or is_in_eager_backward_pass(call.caller),
-            hints=call.notices,
+            hints=call.hints,
             call=call.call,
             iterations=call.iterations,
             caller_ran_on=call.caller is None,

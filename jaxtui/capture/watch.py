@@ -59,10 +59,11 @@ def watch_at(frame: FrameType, value: Any, name: str, when: Any) -> Any:
     keep = [*floats, *(x for x in traced if not jnp.issubdtype(x.dtype, jnp.inexact))]
     stop = _BackwardStop(frame, test, passing, leaves, keep) if stops_backwards else None
 
-    def on_gradients(gradients: dict[int, Any], kept: Sequence[Any]) -> None:
+    def on_gradients(gradients: dict[int, Any], kept: Sequence[Any]) -> list[Any]:
         _record(name, GRADIENT, list(gradients.values()))
         if stop:
             stop.bind(gradients, kept)
+        return list(gradients.values())
 
     tapped = tap_gradients(floats, keep if stop else [], on_gradients)
     # Another use of the original must not count for this watch's gradient, so it is a copy.

@@ -171,7 +171,8 @@ class Breakpoints:
 
     def nearest_modules(self, spec: BreakpointSpec) -> str:
         """A sentence, if any are known."""
-        found = difflib.get_close_matches(spec.function or "", self.modules, cutoff=0.4)
+        cutoff = 0 if spec.is_path else 0.4  # Else it may well be a function's name.
+        found = difflib.get_close_matches(spec.function or "", self.modules, cutoff=cutoff)
         return f" The nearest modules are {', '.join(found)}." if found and not spec.file else ""
 
     def waiting(self) -> list[str]:

@@ -206,7 +206,7 @@ class Debugger:
         except ValueError as error:
             raise CommandError(str(error)) from None
         points = [point for point in self.breakpoints.listed() if point.spec is spec]
-        known = [*self.breakpoints.modules, *(x.name.partition(" ")[0] for x in self.live.layers)]
+        known = self._modules_called(self.live)
         is_known = spec.is_path or any(map(spec.names_module, known))
         if not points and spec.may_name_a_module and is_known:
             self.say(f"Breakpoint in the module {spec.function}, from the next call on.")
@@ -221,6 +221,10 @@ class Debugger:
             )
         for point in points:
             self.say(_announcement(point, spec, before))
+
+    def _modules_called(self, stop: Stop) -> list[str]:
+        """The paths of those that we have heard of, in call order."""
+        return [*(layer.path for layer in stop.layers if layer.path), *self.breakpoints.modules]
 
     def _stops(self) -> dict[int, Stop]:
         return {k.number: k.stop for k in self.memory.past.kept} | {self.live_number: self.live}
@@ -242,7 +246,7 @@ class Debugger:
         return True
 
     def _show(self, stop: Stop, index: int | None = None) -> None:
-        view = View(stop, self.previous, lambda: self.interrupted())
+        view = View(stop, self.previous, lambda: self.interrupted(), self._modules_called(stop))
         view.index = view.index if index is None else index
         self.view = view
 

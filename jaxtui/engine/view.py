@@ -1,7 +1,7 @@
 """A stop as it is on display."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jaxtui.engine.scope import Scope
 from jaxtui.inspection.models.search import find_models, variables_of
@@ -21,9 +21,14 @@ class View:
     """
 
     def __init__(
-        self, stop: Stop, previous: Callable[[], Stop | None], interrupted: Callable[[], bool]
+        self,
+        stop: Stop,
+        previous: Callable[[], Stop | None],
+        interrupted: Callable[[], bool],
+        called: Sequence[str] = (),
     ) -> None:
-        """`previous` gives the stop that this one is compared with."""
+        """`previous` gives the stop that this one is compared with. `called` has modules' paths."""
+        self.called = called
         self.stop, self.index = stop, stop.opening_index
         self.totals = Totals()
         self._previous, self._interrupted = previous, interrupted
@@ -61,7 +66,7 @@ class View:
         models, frames = self._models, self.stop.frames
         if index not in models:
             found = find_models(variables_of(frames, frames[index], checkpoint))
-            models.setdefault(index, ModelTable(found, self.totals))
+            models.setdefault(index, ModelTable(found, self.totals, self.called))
         return models[index]
 
     def forget_tree(self) -> None:

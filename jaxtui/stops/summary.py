@@ -160,6 +160,10 @@ class Layer:
     """It is from the step before: this step has not come so far."""
     lacks_gradient: bool = False
     """It depends on what is differentiated, and yet the backward pass has left it out."""
+    path: str = ""
+    """Of its module, as a breakpoint takes it."""
+    iteration: int | None = None
+    """Set if a loop calls it, and each call has a row."""
 
 
 @dataclass(frozen=True)

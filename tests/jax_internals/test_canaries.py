@@ -44,14 +44,14 @@ class Call:
 class Spy:
     def __init__(self, target, monkeypatch):
         module, _, path = target.partition(":")
-        outer, _, self._name = path.rpartition(".")
+        outer, _, self.name = path.rpartition(".")
         self._owner = pkgutil.resolve_name(f"{module}:{outer}")
-        self.original = getattr(self._owner, self._name, None)
+        self.original = getattr(self._owner, self.name, None)
         self.calls, self.change = [], lambda result: result
         self._monkeypatch = monkeypatch
 
     def put(self, value):
-        self._monkeypatch.setattr(self._owner, self._name, value)
+        self._monkeypatch.setattr(self._owner, self.name, value)
 
     def listen(self, wrap=lambda function: function):
         def noting(*arguments, **keywords):
@@ -90,6 +90,19 @@ def lowering_ahead_traces_here_and_a_plain_call_does_not(spy):
     step.lower(X, X)
     assert [call.arguments[0] for call in calls] == [step]
     assert [info.donated for info in jax.tree.leaves(seen[0].args_info)] == [False, True]
+
+
+@canary("jax._src.api:_vjp")
+@canary("jax._src.api:vjp")
+def grad_calls_what_it_returns_for_the_backward_pass(spy):
+    if (spy.name == "_vjp") != (jax.__version_info__ < (0, 8)):
+        return
+    calls = spy.listen()
+    spy.change = lambda result: (result[0], lambda one: (7 * result[1](one)[0],))
+    assert jax.grad(lambda x: 2 * x)(1.0) == 14
+    assert [(call.arguments[1:], call.caller.split(".")[-1]) for call in calls] == [
+        ((1.0,), "value_and_grad_f")
+    ]
 
 
 @canary("jax.stages:Traced.lower")

@@ -10,6 +10,7 @@ from flax import linen, nnx
 import jaxtui
 from jaxtui import testing
 from jaxtui.capture import stop_probe
+from jaxtui.capture.layers import waiting_stops
 from jaxtui.capture.on_demand import break_in
 from jaxtui.engine.breakpoint_spec import BreakpointSpec
 from jaxtui.engine.console import Console
@@ -197,17 +198,142 @@ def test_a_star_a_condition_on_the_gradient_and_lanes():
 
 
 def test_stacked_layers_are_chosen_by_iteration():
-    class Stack(nnx.Module):
-        def __init__(self):
-            self.blocks = nnx.vmap(Scale)(jnp.array([2.0, 3.0, 5.0]))
-
-        def __call__(self, x):
-            return nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.blocks)
-
     set_breakpoint("blocks if iteration == 1")
     (stop,) = stops_of(nnx.jit(nnx.grad(lambda model: model(1.0))), Stack())
     assert ": blocks (backward pass, hit 1, iteration 1," in stop.header
-    assert (float(stop.locals["__return__"]), float(stop.locals["__grad__"])) == (6, 5)
+    assert (float(stop.locals["__return__"]), float(stop.locals["__grad__"])) == (42, 5)
+
+
+class Stack(nnx.Module):
+    def __init__(self):
+        self.first, self.blocks = Scale(7), nnx.vmap(Scale)(jnp.array([2.0, 3.0, 5.0]))
+
+    def __call__(self, x):
+        return nnx.scan(apply_block, out_axes=nnx.Carry)(self.first(x), self.blocks)
+
+
+def apply_block(x, block):
+    return block(x)
+
+
+def gains(state):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(state)]).tolist()
+
+
+def gradient(model, x):
+    return nnx.grad(lambda model: model(x).sum())(model)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        gradient,
+        nnx.jit(gradient),
+        lambda model, x: nnx.grad(nnx.jit(lambda model, x: model(x).sum()))(model, x),
+        nnx.jit(lambda model, x: nnx.grad(nnx.remat(lambda model: model(x).sum()))(model)),
+    ],
+    ids=["eager", "jit of grad", "grad of jit", "remat"],
+)
+def test_each_stop_has_all_the_gradients_of_its_own_call(step):
+    model, results = Stack(), []
+    set_breakpoint("blocks if iteration > 0")
+    stops = stops_of(lambda: results.extend(gains(step(model, jnp.float32(x))) for x in (1, 2)))
+    assert results == [[105, 70, 42, 30], [210, 140, 84, 60]]
+    assert [stop.iterations for stop in stops] == [(2,), (1,)] * 2
+    assert [gains(stop.locals["__grads__"]) for stop in stops] == [results[0]] * 2 + [
+        results[1]
+    ] * 2
+
+
+def test_the_model_and_layers_tabs_have_that_calls_gradients():
+    set_breakpoint("blocks if iteration == 1")
+    with jaxtui.layers():
+        talk = Talk(["model", "layers"], nnx.jit(gradient), Stack(), jnp.float32(1))
+    table, (stop,) = talk.answers[0].splitlines(), talk.stops
+    assert "__grads__" in table[0] and "guess" not in table[0]
+    assert " 30" in table[next(at for at, row in enumerate(table) if "first" in row) + 1]
+    found = {x.name: x.gradient.spread.mean for x in stop.layers if not x.gradient_is_old}
+    assert found == {"Stack": 1, "first": 30, "blocks [0]": 15, "blocks [1]": 5, "blocks [2]": 1}
+
+
+def test_each_of_two_grads_in_a_loop_brings_its_own_result():
+    graph, state = nnx.split(nnx.Sequential(Scale(2), Scale(3)))
+
+    def turn(x, _):
+        one, other = (
+            jax.grad(lambda state: sign * nnx.merge(graph, state)(x))(state)  # noqa: B023
+            for sign in (1, -1)
+        )
+        return x + 1, (one, other)
+
+    set_breakpoint("layers.1")
+    stops = stops_of(jax.jit(lambda x: jax.lax.scan(turn, x, length=2)), jnp.float32(1))
+    found = [(float(stop.locals["__grad__"]), *gains(stop.locals["__grads__"])) for stop in stops]
+    assert sorted(found) == [(-1, -6, -4), (-1, -3, -2), (1, 3, 2), (1, 6, 4)]
+
+
+def test_the_gradients_follow_the_lanes_around_the_grad():
+    model = nnx.Sequential(Scale(2), Scale(3))
+    graph, state = nnx.split(model)
+
+    def loss(state, row):
+        return jax.vmap(nnx.merge(graph, state))(row).sum()
+
+    set_breakpoint("layers.1")
+    rows = jnp.arange(6.0).reshape(2, 3)
+    (stop,) = stops_of(jax.jit(jax.vmap(jax.grad(loss), (None, 0))), state, rows)
+    found = [gains(stop.in_lane(lane).locals["__grads__"]) for lane in (2, 3)]
+    assert found == [[9, 6], [36, 24]]
+
+
+def test_each_device_has_its_own_gradients():
+    graph, state = nnx.split(nnx.Sequential(Scale(2), Scale(3)))
+    set_breakpoint("layers.1")
+    step = sharded(jax.grad(lambda x: (nnx.merge(graph, state)(x) ** 2).sum()))
+    stops = stops_of(jax.jit(step), jnp.array([1.0, 2.0]))
+    found = sorted((stop.locals["x"].item(), stop.locals["__grads__"].item()) for stop in stops)
+    assert found == [(2, 72), (4, 144)]
+
+
+def test_a_stop_that_comes_after_the_gradients_is_not_lost(monkeypatch):
+    monkeypatch.setattr(waiting_stops._Queue, "may_hold", lambda *_: False)
+    set_breakpoint("first")
+    step = nnx.jit(gradient)
+    stops = stops_of(lambda: [step(Stack(), jnp.float32(x)) for x in (1, 2, 3)])
+    assert [(float(x.locals["x"]), "__grads__" in x.locals) for x in stops] == [
+        (1, False), (2, False), (3, False),
+    ]  # fmt: skip
+
+
+def test_stops_that_have_no_room_to_wait_say_so(monkeypatch):
+    monkeypatch.setattr(waiting_stops, "MAX_WAITING", 2)
+    set_breakpoint("blocks")
+    stops = stops_of(nnx.jit(gradient), Stack(), jnp.float32(1))
+    assert [(x.iterations[0], "__grads__" in x.locals, len(x.notices)) for x in stops] == [
+        (2, False, 1), (1, True, 0), (0, True, 0),
+    ]  # fmt: skip
+
+
+class Perceptron(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        hidden = linen.remat(linen.Dense)(3, name="up")(x)
+        unused = linen.Dense(3, name="spare")(x)
+        return linen.Dense(1, name="down")(hidden + 0 * unused)
+
+
+async def test_a_linen_model_is_in_call_order_and_a_key_finds_a_zero_gradient():
+    x = jnp.ones(2)
+    variables = Perceptron().init(jax.random.key(0), x)
+    step = jax.jit(jax.grad(lambda params: Perceptron().apply({"params": params}, x).sum()))
+    set_breakpoint("up")
+    talk = Talk(["model"], step, variables["params"])
+    names = [row.split()[0].strip("▾▸") or row.split()[1] for row in talk.answers[0].splitlines()]
+    assert [name for name in names if name in ("up", "spare", "down")] == ["up", "spare", "down"]
+    async with testing.pilot(*talk.stops, size=(160, 40)) as pilot:
+        for key, module in ("M", "up"), ("!", "spare"):
+            await press(pilot, key)
+            assert module in pilot.app.screen.browser.model.selected.row.expression
 
 
 def test_a_gradient_that_is_nan():

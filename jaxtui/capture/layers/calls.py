@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -68,12 +68,15 @@ def recorded_call(
         running.pop()
     if not records:
         return output
+    kind = printable(type(module).__name__)
     with faults_reported("record some of the layers"):
-        return _tapped(output, rank, label, type(module).__name__, depth, outermost.step)
+        return _tapped(
+            output, ModuleCall(next(_serials), rank, label, name, kind, depth), outermost.step
+        )
     return output
 
 
-def _tapped(output: Any, rank: tuple[int, int], name: str, kind: str, depth: int, step: int) -> Any:
+def _tapped(output: Any, called: ModuleCall, step: int) -> Any:
     leaves = jax.tree.leaves(output, is_leaf=lambda part: bool(traits(part)))
     floats = list(filter(_is_float_array, leaves))
     if not floats:
@@ -81,13 +84,14 @@ def _tapped(output: Any, rank: tuple[int, int], name: str, kind: str, depth: int
     first = floats[0]
     label = type_label(first.shape, first.dtype) + (f" +{len(floats) - 1}" if floats[1:] else "")
 
-    def on_gradients(found: dict[int, Any], kept: object) -> None:
-        report([*found.values()], on_gradient, _SUBJECT)
+    def on_gradients(found: dict[int, Any], kept: object) -> list[Any]:
+        report(gradients := [*found.values()], on_gradient, _SUBJECT)
+        return gradients
 
     def is_differentiated() -> bool:
         return on_gradients in differentiated
 
-    site = ModuleCall(next(_serials), rank, name, printable(kind), depth, label, is_differentiated)
+    site = replace(called, type=label, is_differentiated=is_differentiated)
 
     def on_output(summary: Summary, device: int, launch: object) -> None:
         current_session().memory.layers.record_output(site, launch or step, device, summary)

@@ -11,6 +11,7 @@ from jaxtui.base.import_hooks import when_imported
 from jaxtui.base.per_thread import PerThread
 from jaxtui.engine.breakpoints import BREAKPOINTS
 from jaxtui.jax_internals import hide_our_frames
+from jaxtui.jax_internals.hooks import differentiation
 from jaxtui.jax_internals.needs import Part, works
 
 _is_in_block = PerThread(False)
@@ -39,6 +40,15 @@ def hook_libraries() -> None:
     when_imported("flax.nnx", _hook_subclasses)
     when_imported("equinox", _hook_subclasses)
     when_imported("flax.linen", _hook_linen)
+    differentiation.observe(_on_differentiation)
+
+
+def _on_differentiation() -> differentiation.Around | None:
+    if not (_may_stop() and works(Part.PROBES)):
+        return None
+    from jaxtui.capture.layers.waiting_stops import around_backward_pass
+
+    return around_backward_pass()
 
 
 def _hook_subclasses(library: ModuleType) -> None:
@@ -94,7 +104,11 @@ def _hook_linen(library: ModuleType) -> None:
 
 
 def _is_on() -> bool:
-    return _is_recording() or any(spec.may_name_a_module for spec in BREAKPOINTS.specs)
+    return _is_recording() or _may_stop()
+
+
+def _may_stop() -> bool:
+    return any(spec.may_name_a_module for spec in BREAKPOINTS.specs)
 
 
 def _is_recording() -> bool:

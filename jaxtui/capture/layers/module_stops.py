@@ -1,37 +1,62 @@
 """The breakpoints that name a module by its path. One stops as the module's call returns.
 
 Under differentiation it waits for the backward pass instead, and then has the gradient too.
+`waiting_stops` adds those of the parameters.
 """
 
 import dis
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxtui.base.faults import faults_reported
 from jaxtui.base.live_frames import locals_of
 from jaxtui.capture import on_device
 from jaxtui.capture.breakpoint import PreparedStop, prepare
+from jaxtui.capture.layers.waiting_stops import WaitingProbe, expect_stop
 from jaxtui.capture.passing import PassingTree
-from jaxtui.capture.stack.templates import Slot
+from jaxtui.capture.stack.templates import Slot, Slots
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.engine.triggers import Trigger
 from jaxtui.inspection.variables.libraries import traits
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.passes import is_in_eager_forward_pass
 from jaxtui.jax_internals.probes.aside import aside
 from jaxtui.jax_internals.probes.gradient_tap import tap_gradients
-from jaxtui.jax_internals.probes.probe import bind_probe
+from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.jax_internals.probes.probe import Lowering, bind_probe
 from jaxtui.jax_internals.stack import tracing
 from jaxtui.jax_internals.stack.callback import is_hidden
-from jaxtui.stops.arrays import Missing
 
 RETURN, GRADIENT = "__return__", "__grad__"
 _NO_GRADIENT = "no gradient flows into it"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _ForwardProbe(StopProbe):
+    """It stops unless its twin in a backward pass is going to."""
+
+    is_replaced: bool = False
+
+    def among(self, probes: Sequence[Any], span: object) -> Self:
+        has_twin = any(isinstance(x, WaitingProbe) and x.stack is self.stack for x in probes)
+        if has_twin or is_in_eager_forward_pass():
+            return replace(self, as_traced=self.as_traced or self, is_replaced=True)
+        return self
+
+    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+        return [] if is_in_eager_forward_pass() else super().run(batch, condition, arrays)
+
+    def stage(
+        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
+    ) -> Sequence[Any]:
+        return [] if self.is_replaced else super().stage(batch, condition, arrays, where)
 
 
 def stopping_call(module: Any, trigger: Trigger, run: Callable[[], Any]) -> Any:
@@ -39,7 +64,9 @@ def stopping_call(module: Any, trigger: Trigger, run: Callable[[], Any]) -> Any:
 
     def on_return(frame: FrameType, output: Any) -> None:
         with faults_reported("stop in this module"):
-            prepared.append(prepare(frame, trigger, {RETURN: output}))
+            # A probe returns its first arrays, and the gradients are to pass through this one.
+            slots = Slots(reserved=len(_floats_in(output)[1]))
+            prepared.append(prepare(frame, trigger, {RETURN: output}, slots))
 
     output = _with_its_frame(module, run, on_return)
     if not (prepared and (stop := prepared[0])):
@@ -83,11 +110,16 @@ def _has_returned(frame: FrameType) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
-def _bound(stop: PreparedStop, output: Any) -> Any:
+def _floats_in(output: Any) -> tuple[PassingTree, list[Any], list[Any]]:
+    """Also all its leaves."""
     leaves = jax.tree.leaves(output, is_leaf=lambda part: bool(traits(part)))
     passing = PassingTree(output, leaves)
-    floats = passing.stored(filter(_is_traced_float, leaves))
-    probe = replace(stop.probe, awaits_gradient=bool(floats))
+    return passing, passing.stored(filter(_is_traced_float, leaves)), leaves
+
+
+def _bound(stop: PreparedStop, output: Any) -> Any:
+    passing, floats, leaves = _floats_in(output)
+    probe = _ForwardProbe(**vars(stop.probe)) if floats else stop.probe
     bind_probe(probe, stop.condition, stop.arrays)
     if not floats:
         return output
@@ -95,28 +127,31 @@ def _bound(stop: PreparedStop, output: Any) -> Any:
     gaps = {id(x): arrays.missing(x, _NO_GRADIENT) for x in leaves if arrays.is_array(x)}
     outline = passing.copy_with((x, gaps[id(x)]) for x in leaves if id(x) in gaps)
     shape, of_floats = PassingTree(outline, list(gaps.values())), [gaps[id(x)] for x in floats]
+    forward = stop.probe
 
-    def on_gradients(gradients: dict[int, Any], kept: Sequence[Any]) -> None:
-        _bind_backwards(probe, shape, [(of_floats[at], x) for at, x in gradients.items()], kept)
+    def on_gradients(gradients: dict[int, Any], kept: Sequence[Any]) -> list[Any]:
+        slots = [(of_floats[at], Slot.of(x, at)) for at, x in gradients.items()]
+        shown = {GRADIENT: shape.copy_with(slots)}
+        return _bind_backwards(replace(forward, shown=shown), len(of_floats), gradients, kept)
 
-    tapped = tap_gradients(floats, [jnp.asarray(stop.condition), *stop.arrays], on_gradients)
+    kept = [jnp.asarray(stop.condition), *stop.arrays[len(floats) :]]
+    expect_stop(probe.stack)
+    tapped = tap_gradients(floats, kept, on_gradients)
     return passing.edited(zip(floats, tapped, strict=True))
 
 
 def _bind_backwards(
-    forward: StopProbe,
-    shape: PassingTree,
-    pairs: Sequence[tuple[Missing, Any]],
-    kept: Sequence[Any],
-) -> None:
-    (condition, *values), (gaps, gradients) = kept, zip(*pairs, strict=True)
-    slots = [Slot.of(x, len(values) + at) for at, x in enumerate(gradients)]
-    shown = {GRADIENT: shape.copy_with(zip(gaps, slots, strict=True))}
-    tested = forward.trigger.tested
+    probe: StopProbe, count: int, gradients: dict[int, Any], kept: Sequence[Any]
+) -> list[Any]:
+    """Of so many outputs, these have a gradient."""
+    (condition, *values), tested = kept, probe.trigger.tested
     if tested and tested.is_trouble_word:
-        condition = aside(lambda: condition | on_device.has_trouble(tested.text, gradients))
-    probe = replace(forward, shown=shown, awaits_gradient=False, is_backward=True)
-    bind_probe(probe, condition, [*values, *gradients])
+        found = list(gradients.values())
+        condition = aside(lambda: condition | on_device.has_trouble(tested.text, found))
+    backward = WaitingProbe(**vars(replace(probe, is_backward=True)), passes=count)
+    passing = [gradients.get(at, np.False_) for at in range(count)]
+    passed = bind_probe(backward, condition, [*passing, *values])
+    return [passed[at] for at in gradients]
 
 
 def _is_traced_float(leaf: Any) -> bool:

@@ -7,6 +7,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtui.base.objects import own_attributes
 from jaxtui.inspection.variables.mapper import ArrayMapper
@@ -66,8 +67,9 @@ def filler(fill: Fill) -> ArrayMapper:
 class Slots:
     """Collects the arrays that the probe is to take, each one once."""
 
-    def __init__(self) -> None:
-        self.arrays: list[Any] = []
+    def __init__(self, reserved: int = 0) -> None:
+        """The first so many positions hold stand-ins, for arrays that do not exist yet."""
+        self.arrays: list[Any] = [np.False_] * reserved
         self._taken: dict[int, tuple[Any, Slot]] = {}
 
     def take(self, array: Any, is_callers: bool = False) -> Slot:

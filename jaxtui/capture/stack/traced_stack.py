@@ -91,6 +91,11 @@ class TracedStack:
         return depth + self._skipped < self._safe_count
 
     @property
+    def is_whole(self) -> bool:
+        """Whether each frame in the compiled function comes with its values."""
+        return not any(one.frame.note for one in self._staged)
+
+    @property
     def inner_names(self) -> set[str]:
         """The variables whose values come with a hit."""
         return {name for one in self._staged for name in one.frame.locals} | self._shown.keys()

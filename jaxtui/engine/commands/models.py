@@ -47,4 +47,4 @@ def _table_of(debugger: Debugger, expression: str) -> ModelTable:
     others = variables_of(debugger.stop.frames, debugger.frame, carry_on)
     chosen = [FrameVariable(branch)] if branch and not branch.node.is_array else []
     others = [other for other in others if other.branch.node.name != expression]
-    return ModelTable(find_models(chosen, others), Totals())
+    return ModelTable(find_models(chosen, others), Totals(), debugger.view.called)

@@ -20,9 +20,10 @@ class ModuleCall:
     rank: tuple[int, int]
     """The outermost module, and this call's place in it. A new trace changes neither."""
     name: str
+    path: str
     kind: str
     depth: int
-    type: str
+    type: str = ""
     is_differentiated: Callable[[], bool] = field(default=bool, compare=False)
 
 
@@ -124,6 +125,7 @@ class Layers:
                         old[call][2] if is_old else gradient,
                         is_behind, is_old or is_behind,
                         not (gradient or is_old or is_backward) and site.is_differentiated(),
+                        site.path, call if len(pairs) > 1 else None,
                     )  # fmt: skip
                     rows.append((site, call, len(pairs), layer))
         return tuple(_in_call_order(rows))

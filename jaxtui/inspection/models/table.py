@@ -1,7 +1,7 @@
 """The rows of the Model tab: every module and array, beside its gradient and optimizer state."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from jaxtui.base.text import printable
@@ -12,9 +12,10 @@ from jaxtui.inspection.variables.libraries import type_name
 from jaxtui.inspection.variables.node import Node
 from jaxtui.inspection.variables.totals import Totals, array_nodes
 from jaxtui.inspection.variables.tree import Tree
+from jaxtui.render.flags import activation_flags, gradient_flags
 from jaxtui.stops.arrays import Sampled
 from jaxtui.stops.stop import Frame
-from jaxtui.stops.summary import ModelRow, Path
+from jaxtui.stops.summary import ModelRow, Path, Summary
 
 _MAX_COLUMNS = 5
 
@@ -52,7 +53,12 @@ class ModelEntry:
 class ModelTable:
     """The models of one frame, as rows that can be folded."""
 
-    def __init__(self, models: Sequence[Model], totals: Totals) -> None:
+    def __init__(self, models: Sequence[Model], totals: Totals, called: Sequence[str] = ()) -> None:
+        """`called` has the paths of modules in call order, for the dicts that have lost theirs."""
+        ranks: dict[str, int] = {}
+        for parts in (path.split(".") for path in called):
+            for length in range(len(parts)):
+                ranks.setdefault(".".join(parts[: length + 1]), len(ranks))
         titles = dict.fromkeys(title for model in models for title in model.beside)
         self._titles = sorted(titles, key=lambda title: title != GRADIENT)[:_MAX_COLUMNS]
         self.has_gradient = GRADIENT in titles
@@ -62,7 +68,7 @@ class ModelTable:
             gradient = f"(guess) {gradient}"
         self.titles = [printable(gradient if t == GRADIENT else t) for t in self._titles]
         self.tree = Tree([], totals)
-        self._roots = [_Builder(model, self._titles).build() for model in models]
+        self._roots = [_Builder(model, self._titles, ranks).build() for model in models]
         self._roots.sort(key=_is_bookkeeping)
 
     def visible(self, toggled: Collection[Path] = ()) -> list[tuple[ModelEntry, bool]]:
@@ -79,19 +85,28 @@ class ModelTable:
         return [pair for root in self._roots for pair in visit(root)]
 
     def next_trouble(
-        self, start: int, toggled: Collection[Path], checkpoint: Checkpoint
+        self, start: int, toggled: Collection[Path], counts_flags: bool, checkpoint: Checkpoint
     ) -> int | None:
-        """The first row from `start` on, and round, whose arrays hold a NaN or an inf."""
-        rows = self.visible(toggled)
+        """The first row from `start` on, and round, whose arrays hold a NaN or an inf.
+
+        If none does and it `counts_flags`, it is the first with a flag, such as "zero gradient".
+        """
+
+        def measures(nodes: Iterable[Node | None]) -> Iterator[Summary]:
+            leaves = (leaf for node in nodes if node for leaf in array_nodes(node, checkpoint))
+            return filter(None, (self.tree.totals.measure(leaf, checkpoint) for leaf in leaves))
+
+        rows, flagged = self.visible(toggled), []
         for at in sorted(range(len(rows)), key=lambda at: at < start):
             entry, is_open = rows[at]
             if is_open and entry.children:
                 continue
-            leaves = (leaf for node in entry.nodes for leaf in array_nodes(node, checkpoint))
-            measures = (self.tree.totals.measure(leaf, checkpoint) for leaf in leaves)
-            if any(one and one.is_troubled for one in measures):
+            if any(one.is_troubled for one in measures(entry.nodes)):
                 return at
-        return None
+            gradients = measures(entry.beside[: self.has_gradient])
+            sown = measures([entry.node] * entry.is_activation)
+            flagged += [at] * any([*map(gradient_flags, gradients), *map(activation_flags, sown)])
+        return flagged[0] if flagged and counts_flags else None
 
     def row(self, entry: ModelEntry, is_open: bool) -> ModelRow:
         for node in entry.nodes:
@@ -115,8 +130,8 @@ def position_of(module: str, entries: Sequence[ModelEntry]) -> int | None:
 
 
 class _Builder:
-    def __init__(self, model: Model, titles: Sequence[str]) -> None:
-        self._model, self._adapter = model, model.adapter
+    def __init__(self, model: Model, titles: Sequence[str], ranks: Mapping[str, int]) -> None:
+        self._model, self._adapter, self._ranks = model, model.adapter, ranks
         self._seen: dict[int, Node] = {}
         # By the identity of the NNX object, since a gradient has a shared one under one name only.
         self._matches: list[dict[int, Node]] = [{} for _ in titles]
@@ -155,7 +170,7 @@ class _Builder:
             entry.text = f"{layers} stacked layers"
         entry.children = [
             self._entry(branch.children[key], (*keys, key), layers, is_sown)
-            for key in _in_order(branch)
+            for key in self._in_order(branch, keys)
         ]
         entry.children.sort(key=_is_bookkeeping)
         # A module counts its parameters, and weighs all that it holds.
@@ -163,6 +178,20 @@ class _Builder:
         entry.bytes = sum(child.bytes for child in entry.children)
         entry.starts_open = any(leaf.is_float for leaf in branch.walk())  # Not Rngs.
         return entry
+
+    def _in_order(self, branch: Branch, above: tuple[str, ...]) -> list[str]:
+        """JAX sorts a dict's keys by alphabet, which also puts `layers_10` before `layers_2`."""
+
+        def rank(key: str) -> tuple[int, str]:
+            called = self._ranks.get(self._adapter.module_path((*above, key)), -1)
+            return called, re.sub(r"\d+", lambda digits: digits[0].zfill(20), key)
+
+        keys = list(branch.children)
+        has_own_order = keys != sorted(keys) or branch.node.traits & {
+            "nnx.Module",
+            "equinox.Module",
+        }
+        return keys if has_own_order else sorted(keys, key=rank)
 
     def _stacked(self, branch: Branch) -> int:
         """The number of layers, if this branch is the whole of a stack."""
@@ -174,14 +203,6 @@ class _Builder:
                     return 0
         is_stacked = any(map(self._adapter.is_stacked_layer, branch.walk()))
         return next(iter(lengths.pop()), 0) if is_stacked and lengths else 0
-
-
-def _in_order(branch: Branch) -> list[str]:
-    """JAX sorts a dict's keys by alphabet, which puts `layers_10` before `layers_2`."""
-    keys = list(branch.children)
-    if keys == sorted(keys):
-        keys.sort(key=lambda key: re.sub(r"\d+", lambda digits: digits[0].zfill(20), key))
-    return keys
 
 
 def _is_bookkeeping(entry: ModelEntry) -> bool:

@@ -15,6 +15,7 @@ _CLASSES = {
         "Pytree", "Module", "List", "Dict", "State", "Rngs", "Optimizer",
         "Variable", "Param", "Intermediate",
     ),
+    "flax.nnx.extract": ("NodeStates",),
     "flax.linen": ("Module",),
     "equinox": ("Module",),
 }  # fmt: skip

@@ -116,6 +116,7 @@ class _Shortcut:
                     for result in results:
                         result.block_until_ready()
             unfinished.clear()
+            self._launches.finish()
             return call.outcome or (results, self.executable, *self._rest)
         finally:
             self._launches.end(call.frame)

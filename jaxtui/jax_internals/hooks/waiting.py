@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import sys
+from collections.abc import Callable
 from types import FrameType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,6 +40,8 @@ class PendingCalls:
         self._waiting: list[FrameType] = []
         self._count = 0
         self._calls = _calls_of_lowered_function()
+        self.after_each: dict[object, Callable[[tuple[int, int]], None]] = {}
+        """What probes have left to do when a call has finished, on the thread that made it."""
 
     @property
     def call(self) -> int:
@@ -61,6 +64,10 @@ class PendingCalls:
         self._count += 1
         self._calls[0] += 1
         self._waiting.append(frame)
+
+    def finish(self) -> None:
+        for work in self.after_each.values():
+            work(self.current)
 
     def end(self, frame: FrameType) -> None:
         if frame in self._waiting:
@@ -121,6 +128,7 @@ def _waiting_after(launch: Any) -> Any:
                     # The program meets the error where it would have: when it reads the results.
                     with contextlib.suppress(jax.errors.JaxRuntimeError):
                         _ = token and token.block_until_ready()
+            launches.finish()
             return results
         finally:
             launches.end(sys._getframe())

@@ -15,7 +15,7 @@ import numpy as np
 from jax._src import core, sharding_impls
 
 from jaxtui.jax_internals.arrays import is_ref_type
-from jaxtui.jax_internals.ir.stripping import PROBE
+from jaxtui.jax_internals.ir.stripping import PROBE, probes_in
 
 _CALLS = ("jit", "pjit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "shard_map")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
@@ -47,12 +47,7 @@ def with_iterations_counted(closed: Any) -> Any:
 
 
 def _wants(equation: Any) -> bool:
-    if not equation.effects:
-        return False
-    if equation.primitive.name == PROBE:
-        return isinstance(equation.params["probe"], CountsIterations)
-    inner = core.jaxprs_in_params(equation.params)
-    return any(_wants(one) for jaxpr in inner for one in jaxpr.eqns)
+    return any(isinstance(probe, CountsIterations) for probe in probes_in([equation]))
 
 
 def _has_loop(equation: Any) -> bool:

@@ -1,7 +1,7 @@
 """Takes our primitives out of a jaxpr."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax._src import core, debugging
@@ -114,3 +114,12 @@ def _needed(equations: Sequence[Any], results: Sequence[Any]) -> list[Any]:
             used.update(atom for atom in equation.invars if isinstance(atom, core.Var))
             needed.append(equation)
     return needed[::-1]
+
+
+def probes_in(equations: Sequence[Any]) -> Iterator[Any]:
+    """Also those in their bodies."""
+    for equation in (equation for equation in equations if equation.effects):
+        if equation.primitive.name == PROBE:
+            yield equation.params["probe"]
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from probes_in(inner.eqns)

@@ -18,8 +18,10 @@ from jaxtui.jax_internals.ir.stripping import GRADIENT_MARK, GRADIENT_TAP
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.optional_primitive import OptionalPrimitive
 
-Report = Callable[[dict[int, Any], Sequence[Any]], None]
-"""Gets the gradients by position, for the arrays that have one, and the kept values."""
+Report = Callable[[dict[int, Any], Sequence[Any]], Sequence[Any]]
+"""Gets the gradients by position, for the arrays that have one, and the kept values.
+
+It returns those gradients, and the backward pass goes on with what it returns."""
 differentiated: WeakSet[Report] = WeakSet()
 """Those whose arrays have had a tangent, whether or not a gradient has come back."""
 
@@ -70,13 +72,17 @@ def _tap_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 def _tap_transpose(
     cotangents: Any, *operands: Any, report: Report, live: tuple[int, ...], batch: Batch
 ) -> list[Any]:
-    def report_lane(*arrays: Any) -> None:
-        report(dict(zip(live, arrays, strict=False)), arrays[len(live) :])
+    def report_lane(*arrays: Any) -> tuple[Any, ...]:
+        return tuple(report(dict(zip(live, arrays, strict=False)), arrays[len(live) :]))
 
     kept = operands[len(live) :]
     is_known = not any(map(ad.is_undefined_primal, kept))
     if is_known and not all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
-        batch.per_lane(report_lane)(*map(ad.instantiate_zeros, cotangents), *kept)
+        reporting = batch.per_lane(report_lane, returns=len(live))
+        pairs = zip(
+            cotangents, reporting(*map(ad.instantiate_zeros, cotangents), *kept), strict=True
+        )
+        cotangents = [old if isinstance(old, ad.Zero) else new for old, new in pairs]
     return _mark_transpose(cotangents, *operands)
 
 

@@ -47,11 +47,14 @@ class Batch:
         lengths = zip(self.sizes, self.mapped[operand], strict=True)
         return [length if is_mapped else 1 for length, is_mapped in lengths]
 
-    def per_lane(self, function: Callable[..., None]) -> Callable[..., None]:
-        """Make a function of one lane's operands take them as they are here."""
+    def per_lane(self, function: Callable[..., Any], returns: int) -> Callable[..., Any]:
+        """Make a function of one lane's operands take them as they are here.
+
+        It `returns` so many of them, from the first on, in a tuple.
+        """
         for level in reversed(range(len(self.sizes))):
             axes = tuple(0 if mapped[level] else None for mapped in self.mapped)
-            function = jax.vmap(function, in_axes=axes)
+            function = jax.vmap(function, in_axes=axes, out_axes=axes[:returns])
         return function
 
 

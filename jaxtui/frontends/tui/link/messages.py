@@ -99,6 +99,8 @@ class AskModelTrouble(_Message):
     place: TreeId
     toggled: Sequence[Path]
     start: int
+    counts_flags: bool
+    """Without a NaN or an inf, a flag such as "zero gradient" is trouble."""
 
 
 class AskLayers(_Message):

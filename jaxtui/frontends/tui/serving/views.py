@@ -126,7 +126,7 @@ def model_trouble(
     debugger: Debugger, ask: messages.AskModelTrouble, checkpoint: Checkpoint
 ) -> messages.ModelTrouble:
     table = debugger.view.model_table(ask.place.frame, checkpoint)
-    row = table.next_trouble(ask.start, set(ask.toggled), checkpoint)
+    row = table.next_trouble(ask.start, set(ask.toggled), ask.counts_flags, checkpoint)
     return messages.ModelTrouble(ask.place, row)
 
 

@@ -39,9 +39,9 @@ class LayersPane(CursorView):
     def breakpoint_for_cursor(self) -> messages.RequestModuleBreakpoint | None:
         if not self._layers:
             return None
-        name, _, iteration = self._layers[self.cursor].name.removesuffix("]").partition(" [")
-        condition = f"iteration == {iteration}" if iteration else None
-        return messages.RequestModuleBreakpoint(name.partition(" #")[0], condition)
+        layer = self._layers[self.cursor]
+        condition = None if layer.iteration is None else f"iteration == {layer.iteration}"
+        return messages.RequestModuleBreakpoint(layer.path, condition)
 
     def to_next_trouble(self) -> None:
         rows = self._troubled()

@@ -53,7 +53,7 @@ class ModelPane(CursorView):
 
     def to_next_trouble(self) -> None:
         self._is_steered = True
-        self._ask_for_trouble(self.cursor + 1)
+        self._ask_for_trouble(self.cursor + 1, counts_flags=True)
 
     def go_to_trouble(self, answer: messages.ModelTrouble) -> None:
         if self._awaits_trouble and answer.place == self._place and answer.row is not None:
@@ -76,7 +76,8 @@ class ModelPane(CursorView):
             if view.total and view.place != self._opened and not self._is_steered:
                 self._opened = view.place
                 self._centre_on(view.current or 0)
-                self._ask_for_trouble(self.cursor)
+                # A zero gradient may be by design, and is no reason to leave the running module.
+                self._ask_for_trouble(self.cursor, counts_flags=view.current is None)
             self.cursor_moved()
 
     def set_summary(self, path: Path, summary: Summary) -> None:
@@ -146,10 +147,12 @@ class ModelPane(CursorView):
         self.place_cursor(row)
         self.cursor_moved()
 
-    def _ask_for_trouble(self, start: int) -> None:
+    def _ask_for_trouble(self, start: int, counts_flags: bool) -> None:
         if self._place:
             self._awaits_trouble = True
-            self._send(messages.AskModelTrouble(self._place, tuple(self._toggled), start))
+            self._send(
+                messages.AskModelTrouble(self._place, tuple(self._toggled), start, counts_flags)
+            )
 
     def _row(self, index: int) -> ModelRow | None:
         view = self.view
