@@ -13,11 +13,13 @@ import optax
 from flax import nnx
 
 import jaxtui
+from benchmarks.programs.ppo import run as run_ppo
 from benchmarks.table import row, seconds
 from jaxtui import testing
 from jaxtui.engine.console import Console
 from jaxtui.engine.resume import Continue
-from jaxtui.session.session import Session, session_replaced
+from jaxtui.replay.compiled_steps import offer_steps
+from jaxtui.session.session import Session, breakpoints_ignored, session_replaced
 
 RUNS = 3
 EAGER = "`debug_nans` with `disable_jit`"
@@ -26,7 +28,15 @@ EAGER = "`debug_nans` with `disable_jit`"
 def measure():
     times = defaultdict(list)
     for _ in range(RUNS):
-        for work in ("blocks", "blocks_eagerly", "loop", "loop_eagerly", "recording"):
+        for work in (
+            "blocks",
+            "blocks_eagerly",
+            "loop",
+            "loop_eagerly",
+            "recording",
+            "ppo",
+            "ppo_plainly",
+        ):
             command = [sys.executable, "-m", "benchmarks.replay", work]
             done = subprocess.run(command, capture_output=True, check=True, timeout=900)
             for name, duration in json.loads(done.stdout.splitlines()[-1]).items():
@@ -38,6 +48,7 @@ def measure():
         "recording 12 blocks", times["recording"], "the step's first call", times["first call"]
     )
     yield row("a step in the recording", times["step"], "a healthy call", times["healthy"])
+    yield row("the first `n` in PPO", times["ppo"], "its first call", times["ppo plainly"])
 
 
 class Block(nnx.Module):
@@ -148,6 +159,26 @@ def recording():
         jaxtui.record(train_step)(*arguments, 1.0)
     jax.block_until_ready(train_step(*arguments, 1.0))
     return times | {"healthy": seconds(lambda: train_step(*arguments, 1.0))}
+
+
+def ppo():
+    """From the key to the next line's stop, the rest of the call included."""
+    times = []
+
+    def show(debugger):
+        times.append(time.perf_counter())
+        return Continue() if debugger.stop.timeline else Console(debugger).run("n")
+
+    offer_steps()
+    with session_replaced(Session(show)):
+        run_ppo()
+    pressed, arrived = times
+    return {"ppo": arrived - pressed}
+
+
+def ppo_plainly():
+    with breakpoints_ignored():
+        return {"ppo plainly": seconds(run_ppo)}
 
 
 if __name__ == "__main__":

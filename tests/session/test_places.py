@@ -330,6 +330,7 @@ async def test_a_linen_model_is_in_call_order_and_a_key_finds_a_zero_gradient():
     talk = Talk(["model"], step, variables["params"])
     names = [row.split()[0].strip("▾▸") or row.split()[1] for row in talk.answers[0].splitlines()]
     assert [name for name in names if name in ("up", "spare", "down")] == ["up", "spare", "down"]
+    assert "scope" not in talk.answers[0]
     async with testing.pilot(*talk.stops, size=(160, 40)) as pilot:
         for key, module in ("M", "up"), ("!", "spare"):
             await press(pilot, key)

@@ -61,6 +61,10 @@ def find_models(
         for variable in variables
         for branch, adapter in _recognised(variable.branch)
     ]
+    # A bound Linen module holds several parts and copies of the variables, in Flax's own fields.
+    candidates = [
+        model for model in candidates if not _is_in_linen(model.branch.node)
+    ] or candidates
     if not candidates:
         # No name tells, so take the largest tree of floats in the nearest frame that has one.
         trees = [v for v in variables if v.branch.signature is not None]
@@ -119,6 +123,8 @@ def _match(
     trained = model.adapter.trained(model.branch)
     if branch.node.is_array or any(branch is other.branch for other in models):
         return
+    if "linen.Module" in branch.node.traits:
+        return
     if not branch.fits_into(trained):
         for key, child in branch.children.items():
             is_field = "optax" in branch.node.traits
@@ -135,6 +141,10 @@ def _match(
             model.is_gradient_guessed = not branch.is_gradient or owners > 1
     elif variable.frame is model.frame and trained.fits_into(branch):
         model.beside.setdefault(name, branch)
+
+
+def _is_in_linen(node: Node | None) -> bool:
+    return node is not None and ("linen.Module" in node.traits or _is_in_linen(node.parent))
 
 
 def _names(node: Node | None) -> Iterator[str]:
