@@ -18,8 +18,9 @@ NEVER, NEVER_NAN, IDIOM = "`breakpoint(isnan(loss))`", '`breakpoint("nan")`', "t
 AT_STEP = '`breakpoint("step == 500")`'
 WATCH, LAYERS, NANS = "`watch`", "`--layers`", "`--nans`"
 DEBUG_NANS, CHECKIFY = "`jax_debug_nans`", "checkify"
-# About 30 ms and 0.2 ms on two cores.
-LARGE, SMALL = {"rows": 1024, "width": 512}, {"rows": 32, "width": 32}
+# About 30 ms and 0.15 ms on two cores.
+LARGE = {"rows": 1024, "width": 512, "depth": 4, "has_biases": True}
+SMALL = {"rows": 32, "width": 32, "depth": 8, "has_biases": False}
 
 
 def measure():
@@ -41,8 +42,8 @@ def _compare(title, guards, rounds, **options):
         yield row(f"{title}, {guard}", times[guard], BARE, times[BARE])
 
 
-def _train_step(guard, rows, width, donates):
-    layers = [nnx.Linear(width, width, rngs=nnx.Rngs(i)) for i in range(4)]
+def _train_step(guard, rows, width, depth, has_biases, donates):
+    layers = [nnx.Linear(width, width, use_bias=has_biases, rngs=nnx.Rngs(i)) for i in range(depth)]
     graph, params = nnx.split(nnx.Sequential(*layers))
     params = nnx.to_pure_dict(params)
     optimizer = optax.adam(1e-4)

@@ -256,7 +256,7 @@ class StopProbe:
     def arrive(self, call: ProbeRun) -> None:
         """Hand the session its hit."""
         is_compiled, before = call.origin.compiled, list(call.arrival.arrays)
-        held = held_by(call.caller) if is_compiled else None
+        held, traced = held_by(call.caller) if is_compiled else None, self.as_traced or self
         whole = [array if isinstance(array, np.ndarray) else None for array in before]
         if not is_compiled:
             with faults_reported("wait for the arrays"):
@@ -270,7 +270,7 @@ class StopProbe:
             state=CodeState.COMPILED if is_compiled else CodeState.LIVE,
             break_in=self.break_in,
             launch=call.launch,
-            firing=held.firing(self.as_traced or self, call.position, whole) if held else None,
+            firing=held.firing(traced, call.position, whole, call.iterations) if held else None,
             caller=call.caller,
         )
         current_session().handle(hit)

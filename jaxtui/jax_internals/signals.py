@@ -4,11 +4,10 @@ Python runs a signal's handler wherever the main thread is, which may be a callb
 the handler raises, `SystemExit(143)` say, is then raised in the frame that waits for XLA.
 """
 
-import contextlib
 import ctypes
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -28,28 +27,38 @@ _is_at_stop = PerThread(False)
 _leaving: set[FrameType] = set()
 on_raise: list[Callable[[BaseException], None]] = []
 """Told of what a handler raises while the main thread waits for a computation."""
+takes_ctrl_c: list[Callable[[], bool]] = []
+"""Asked first, while the main thread waits for one. If any says so, the program hears nothing."""
 
 
 class Interrupted(BaseException):
     """Ends the stop that is open on the main thread. Its cause is what a handler has raised."""
 
 
-@contextlib.contextmanager
-def relayed(is_stop: bool = False) -> Iterator[None]:
-    """For a launch, or for a stop, which then ends with `Interrupted`."""
-    if not on_main_thread():
-        yield
-        return
-    handlers = zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True)
-    relays = {n: _Relay(one) for n, one in handlers if callable(one) and type(one) is not _Relay}
-    was_at_stop, _is_at_stop.value = _is_at_stop.value, is_stop
-    try:
-        for number, relay in relays.items():
-            _set_handler(number, relay)
-        yield
-    finally:
-        _is_at_stop.value = was_at_stop
-        for number, relay in relays.items():
+class relayed:
+    """For a launch, or for a stop, which then ends with `Interrupted`.
+
+    It is no generator, since a small training step would notice that.
+    """
+
+    def __init__(self, is_stop: bool = False) -> None:
+        self._is_stop = is_stop
+        self._relays: list[tuple[int, _Relay]] = []
+
+    def __enter__(self) -> None:
+        self._was_at_stop, _is_at_stop.value = _is_at_stop.value, self._is_stop
+        try:
+            for number in _NUMBERS if on_main_thread() else ():
+                if callable(handler := _signal.getsignal(number)) and type(handler) is not _Relay:
+                    self._relays.append((number, relay := _Relay(handler)))
+                    _set_handler(number, relay)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        _is_at_stop.value = self._was_at_stop
+        for number, relay in self._relays:
             if _signal.getsignal(number) is relay:
                 _set_handler(number, relay.handler)
 
@@ -99,6 +108,8 @@ class _Relay:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and any(take() for take in takes_ctrl_c):
+            return
         try:
             self.handler(number, frame)
         except BaseException as error:

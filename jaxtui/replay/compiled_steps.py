@@ -93,7 +93,13 @@ class _SteppedCall:
         ordinal: int | None = None
         asked: Step | None = step if firing else None
         while True:
-            with progress.shown(f"stepping into {self._launch.name}"), replaying() as attempt:
+            with (
+                progress.shown(f"stepping into {self._launch.name}"),
+                replaying(is_interruptible=True) as attempt,
+            ):
+                if self._held.is_called_off:
+                    self._held.is_called_off = False
+                    raise KeyboardInterrupt
                 recording = self._record(firing, device, library_at)
                 own = [at for at, entry in enumerate(recording.entries) if not entry.moment.library]
                 start = self._position(recording, firing) if ordinal is None else own[ordinal]

@@ -11,12 +11,16 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from jaxtui.base import progress
 from jaxtui.base.live_frames import stack_from
+from jaxtui.base.log import warn
 from jaxtui.engine.resume import Step
+from jaxtui.jax_internals import signals
 from jaxtui.stops.arrays import Array
 
 MAX_BYTES = 1 << 30
 _HIT_BYTES = 1 << 13
+_CALLED_OFF = "The step is called off. The call runs on; another Ctrl-C interrupts the program."
 _by_launcher: dict[FrameType, "HeldCall"] = {}
 
 
@@ -31,6 +35,7 @@ class Firing:
     """Among those of its probe on its device, in this call."""
     arrays: Sequence[Array | None] = field(compare=False)
     """What its probe was given, as far as that was copied whole."""
+    iterations: tuple[int, ...] = field(compare=False)
 
 
 class HeldCall:
@@ -45,19 +50,45 @@ class HeldCall:
         self.is_edited = False
         self.counts: defaultdict[int, Counter[object]] = defaultdict(Counter)
         """For each device, how often each probe has fired."""
+        self.is_called_off = False
+        """Ctrl-C has come between the request and the end of the call."""
         self._bytes = 0
+        self._until_its_end: contextlib.ExitStack | None = None
 
     @contextlib.contextmanager
     def during_launch(self, launcher: FrameType) -> Iterator[None]:
         _by_launcher[launcher] = self
         try:
-            yield
+            with contextlib.ExitStack() as self._until_its_end:
+                yield
         finally:
+            self._until_its_end = None
             del _by_launcher[launcher]
 
-    def firing(self, probe: object, device: int, arrays: Sequence[Array | None]) -> Firing:
+    def ask_for(self, firing: Firing, step: Step) -> None:
+        self.request = firing, step
+        if stack := self._until_its_end:
+            stack.enter_context(progress.aside("letting the call finish, to step in it", 0))
+            signals.takes_ctrl_c.append(self._call_off)
+            stack.callback(signals.takes_ctrl_c.remove, self._call_off)
+
+    def _call_off(self) -> bool:
+        """The program needs the results, so the call goes on. A second Ctrl-C is the program's."""
+        was_called_off, self.is_called_off = self.is_called_off, True
+        if not was_called_off and (stack := self._until_its_end):
+            warn(_CALLED_OFF)
+            stack.enter_context(progress.aside(_CALLED_OFF, 0))  # The app hides standard error.
+        return not was_called_off
+
+    def firing(
+        self,
+        probe: object,
+        device: int,
+        arrays: Sequence[Array | None],
+        iterations: tuple[int, ...],
+    ) -> Firing:
         self.counts[device][probe] += 1
-        return Firing(self, probe, device, self.counts[device][probe] - 1, arrays)
+        return Firing(self, probe, device, self.counts[device][probe] - 1, arrays, iterations)
 
     def holds_back(self, firing: Firing, hit: object) -> bool:
         size = sum(array.nbytes for array in firing.arrays if array is not None)

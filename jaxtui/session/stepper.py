@@ -33,7 +33,7 @@ class Stepper:
 
     def advance(self, hit: Hit, step: Step) -> None:
         if hit.firing:  # A replay makes it, once the call has returned.
-            hit.firing.call.request = hit.firing, step
+            hit.firing.call.ask_for(hit.firing, step)
         elif hit.break_in and not step.records_again:
             if (
                 hit.state is not CodeState.LIVE

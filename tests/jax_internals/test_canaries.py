@@ -92,6 +92,23 @@ def lowering_ahead_traces_here_and_a_plain_call_does_not(spy):
     assert [info.donated for info in jax.tree.leaves(seen[0].args_info)] == [False, True]
 
 
+@canary("jax._src.pjit:_infer_params")
+def it_gives_the_trace_and_the_leaves_that_are_not_static(spy):
+    seen, step = [], jax.jit(lambda pair, n: pair[0] * n, static_argnums=1)
+    spy.listen()
+    spy.change = lambda result: (seen.append(result), result)[1]
+    step((X, X), 3)
+    params, leaves = seen[-1]
+    assert not params.consts and len(params.params["jaxpr"].in_avals) == len(leaves) == 2
+
+
+@canary("jax._src.dispatch:check_arg")
+def it_lets_any_array_pass(spy):
+    assert spy.original(jnp.ones(3)) is None
+    with pytest.raises(TypeError):
+        spy.original("text")
+
+
 @canary("jax._src.api:_vjp")
 @canary("jax._src.api:vjp")
 def grad_calls_what_it_returns_for_the_backward_pass(spy):

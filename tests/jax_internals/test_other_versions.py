@@ -93,7 +93,11 @@ def test_each_private_name_is_checked_or_optional():
     ]
     used = set()
     for path in Path(needs.__file__).parent.rglob("*.py"):
-        if path.name in ("__init__.py", "quick_launch.py"):  # They do without.
+        if path.name in (
+            "__init__.py",
+            "known_arguments.py",
+            "quick_launch.py",
+        ):  # They do without.
             continue
         nodes = list(ast.walk(ast.parse(path.read_text())))
         modules = {

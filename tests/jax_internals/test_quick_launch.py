@@ -1,5 +1,6 @@
 """Calls with a breakpoint skip JAX's slow dispatch, and lose nothing by it."""
 
+import functools
 import gc
 import weakref
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import pjit
 from jax._src.interpreters import pxla
 
 import jaxtui
@@ -41,6 +43,43 @@ def test_later_calls_are_quick_and_stop_with_current_callers(slow_launches, dona
     assert [stop.frames[1].locals["count"] for stop in stops] == [4, 9, 14]
     assert [stop.locals["x"][0, 0] for stop in stops] == [4, 9, 14] and x[0, 0] == 15
     assert len(slow_launches) <= 4
+
+
+def test_a_call_is_traced_anew_whenever_it_would_be_without_a_breakpoint():
+    def history(when):
+        traces, scale = [], [2]
+
+        @functools.partial(jax.jit, static_argnames="power")
+        def step(x, power=1):
+            traces.append(jax.tree.map(lambda x: str(jax.typeof(x)), x))
+            jaxtui.breakpoint(when)
+            return jax.tree.map(lambda x: (x * scale[0]) ** power, x)
+
+        def thrice(*arguments, **keywords):
+            return [repr(step(*arguments, **keywords)) for _ in range(3)]
+
+        x = jnp.ones(2)
+        others = x, jnp.ones(3), x.astype(int), 1.0, jnp.float32(1), 1, np.ones(2), [x], (x,), x
+        results = [*map(thrice, others), thrice(x, power=2), thrice(x)]
+        with jax.numpy_rank_promotion("raise"):
+            results.append(thrice(x))
+        scale[0] = 3
+        step.clear_cache()
+        results.append(thrice(x))
+        with pytest.raises(TypeError) as error:
+            step("text")
+        return results, traces, str(error.value).rpartition(" at 0x")[2][12:]
+
+    plain = history(False)
+    with testing.collect_stops():
+        assert history(True) == plain
+
+
+def test_known_arguments_are_not_looked_at_again(monkeypatch):
+    step, x = jax.jit(lambda x: (jaxtui.breakpoint(x[0] < 0), x + 1)[1]), jnp.ones(2)
+    x = step(step(step(x)))
+    monkeypatch.setattr(pjit, "_infer_input_type", None)
+    assert step(x).tolist() == [5, 5]
 
 
 def test_each_device_gets_its_own_executable():

@@ -13,7 +13,8 @@ from jax import lax
 
 import jaxtui
 from jaxtui.capture.stack import freezing
-from jaxtui.replay.recording import recorder
+from jaxtui.replay.recording import seen_scans, windows
+from jaxtui.replay.walker import staged_loops
 from tests.session.test_stepping import recording_of, stepping
 from tests.support.helpers import Talk, stops_of
 from tests.support.transforms import sharded
@@ -67,7 +68,7 @@ def chaos(when, loop):
 def test_a_chaotic_loop_is_stepped_at_the_real_iteration_with_the_real_values(
     monkeypatch, loop, budget
 ):
-    monkeypatch.setattr(recorder, "LOOP_BUDGET", budget)
+    monkeypatch.setattr(windows, "LOOP_BUDGET", budget)
     stop, steps, real = steps_of(chaos(lambda x, t: (t > 60) & (x < -0.8), loop), START)
     ticks = [step for step in steps if step.place.function == "tick"]
     real, at = np.asarray(real), int(stop.locals["t"])
@@ -76,6 +77,34 @@ def test_a_chaotic_loop_is_stepped_at_the_real_iteration_with_the_real_values(
         t = int(step.locals["t"])
         assert step.iterations == (divmod(t, 40) if loop == "nested" else (t,))
         assert step.locals["x"] == real[t] and not is_doubted(step, "x")
+
+
+def epochs(key):
+    def batch(carry, row):
+        w, key = carry
+        key, draw = jax.random.split(key)
+        jaxtui.breakpoint(row == 17)
+        w = 1 - 1.9 * w * w + 1e-3 * jax.random.uniform(draw)
+        return (w, key), w
+
+    def update(carry, rows):
+        warm = lax.scan(lambda w, _: (jnp.cos(w), None), carry[0], length=3, reverse=True)[0]
+        return lax.scan(lambda c, rows: lax.scan(batch, c, rows), (warm, carry[1]), rows)
+
+    return lax.scan(update, (START, key), jnp.arange(30).reshape(5, 2, 3))[1].ravel()
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_nested_scans_are_compiled_once_for_a_recording(monkeypatch, is_watched):
+    compiled, advanced = [], staged_loops.advanced
+    monkeypatch.setattr(windows, "LOOP_BUDGET", 20)
+    monkeypatch.setattr(seen_scans, "_MAX_BYTES", 1e9 * is_watched)
+    monkeypatch.setattr(staged_loops, "advanced", lambda *x: (compiled.append(x), advanced(*x))[1])
+    _, steps, real = steps_of(jax.jit(lambda key: epochs(key)), jax.random.key(0))
+    returns = [x for x in steps if x.place.function == "batch" and x.reason == "return"]
+    assert [x.iterations for x in returns] == [(2, 1, 0), (2, 1, 1), (2, 1, 2)]
+    assert [x.locals["w"] for x in returns] == pytest.approx(real[15:18].tolist(), abs=1e-6)
+    assert not any(is_doubted(x, "w") for x in returns) and bool(compiled) != is_watched
 
 
 def unrolled(x, scale=1.9):

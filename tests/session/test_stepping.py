@@ -12,7 +12,7 @@ from jax import lax
 import jaxtui
 from jaxtui import testing
 from jaxtui.jax_internals.hooks.cache_keys import traced_apart
-from jaxtui.replay.recording import recorder
+from jaxtui.replay.recording import windows
 from jaxtui.stops.arrays import Sampled
 from tests.support.helpers import Talk, press, steps_offered, stops_of
 
@@ -209,7 +209,7 @@ def summing(xs):
 
 
 def test_it_opens_at_the_same_hit_and_later_hits_still_come(monkeypatch):
-    monkeypatch.setattr(recorder, "LOOP_BUDGET", 100)
+    monkeypatch.setattr(windows, "LOOP_BUDGET", 100)
     talk = stepping(["c", "n", "n", "p float(total)", "c"], jax.jit(summing), jnp.arange(1700.0))
     assert [(stop.hit, stop.iterations) for stop in talk.stops] == [
         (1, (399,)), (2, (799,)), (None, (799,)), (3, (1199,)), (4, (1599,)),

@@ -56,7 +56,10 @@ def launch(slowly: Callable[..., Outcome], arguments: Sequence[Any], params: dic
         _shortcuts[jaxpr] = None
         with contextlib.suppress(*_JAX_HAS_CHANGED):
             if (shortcut or _has_only_probes(jaxpr.jaxpr)) and _is_plain(*outcome):
-                _shortcuts[jaxpr] = _Shortcut(params, *outcome[1:])
+                _shortcuts[jaxpr] = _Shortcut(params, *outcome)
+                from jaxtui.jax_internals.hooks import known_arguments
+
+                known_arguments.install()
     return outcome
 
 
@@ -90,12 +93,16 @@ class _QuickCall:
 class _Shortcut:
     """To one executable."""
 
-    def __init__(self, params: dict[str, Any], executable: Any, *rest: Any) -> None:
+    def __init__(
+        self, params: dict[str, Any], results: Sequence[Any], executable: Any, *rest: Any
+    ) -> None:
         from jax._src import tree_util
         from jax._src.lib import _jax
 
         self.params, self.executable, self._rest = params, executable, rest
         self._launches = launches_of(executable.unsafe_call) or PendingCalls()
+        self._awaited = max(range(len(results)), key=lambda at: results[at].size)
+        """All results are ready at once, but an empty one may be so from the start."""
         self._local_devices = executable.unsafe_call._local_devices
         on_miss = functools.partial(_on_miss, executable, self._launches)
         self._dispatch = _jax.pjit(
@@ -105,26 +112,24 @@ class _Shortcut:
 
     def __call__(self, arguments: Sequence[Any], launch: Callable[[], Outcome]) -> Outcome:
         _call.value = call = _QuickCall(launch, sys._getframe())
-        unfinished: list[Any] = []
+        unfinished = None
         try:
             self._launches.begin(call.frame)
             with signals.relayed():
                 results = self._dispatch(*arguments)
-                unfinished += results
+                unfinished = results[self._awaited]
                 # The program meets the error where it would have: when it reads the results.
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
-                    for result in results:
-                        result.block_until_ready()
-            unfinished.clear()
+                    unfinished.block_until_ready()
+            unfinished = None
             self._launches.finish()
             return call.outcome or (results, self.executable, *self._rest)
         finally:
             self._launches.end(call.frame)
             _call.value = None
             del call  # It would keep this frame, and so the arguments, alive in a cycle.
-            if unfinished:  # After Ctrl-C, the exit must still wait for the computation.
-                token = max(unfinished, key=lambda result: result.size)
-                dispatch.runtime_tokens.set_output_runtime_token(self._local_devices[0], token)
+            if unfinished is not None:  # After Ctrl-C, the exit must still wait for it.
+                dispatch.runtime_tokens.set_output_runtime_token(self._local_devices[0], unfinished)
 
 
 def _on_miss(executable: Any, launches: PendingCalls, *arguments: Any) -> Any:

@@ -4,7 +4,6 @@ One operation at a time, a loop may round its way to another iteration than the 
 stopped in. So the call is run compiled once more, with each breakpoint only telling its address.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +13,13 @@ import jax
 import numpy as np
 
 from jaxtui.base import progress
+from jaxtui.base.threads import run_aside
 from jaxtui.capture.stop_probe import StopProbe
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.nodes import Address, Cond, Loop, Op, Program, Unreplayable
 from jaxtui.replay.call import Replayable
+from jaxtui.replay.recording.seen_scans import ScanWatcher, SeenScan, traced_address
+from jaxtui.replay.recording.windows import Windows, has_lines
 from jaxtui.replay.walker.staging import Route, stage_program
 from jaxtui.replay.walker.stand_ins import is_breakpoint, send
 from jaxtui.session.held_call import Firing
@@ -33,6 +35,8 @@ class CompiledFacts:
     """Those of the firings that were found."""
     values: defaultdict[Address, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     """For one run of a body, what some of its slots held."""
+    windows: Windows = field(default_factory=Windows)
+    scans: Mapping[Address, SeenScan] = field(default_factory=dict)
 
     def note(self, program: Program, address: Address, operands: Mapping[int, Any]) -> None:
         """The operation at this address had these operands, by position."""
@@ -84,19 +88,24 @@ def compiled_facts(
         for firing in firings
         if places[keys.get(firing.probe)]
     )
-    witness = None if is_plain else _Locator(marked, call.arguments, twins, firings[0].device)
-    places = witness.firings() if witness else places
-    known = CompiledFacts()
+    candidates = places[keys.get(focus.probe)] if focus else []
+    around = {op for address in candidates for _, op in _along(marked, address)}
+    known = CompiledFacts(windows=Windows(around_stop=around))
+    if not is_plain:
+        guess = _guess(marked, candidates, focus)
+        # Reports of the scans may change what XLA fuses, and so the rounding. Then do without.
+        for windows in (known.windows if focus else None), None:
+            locator = _Locator(call, twins, firings[0].device, windows)
+            places = locator.firings(guess)
+            found = places[keys.get(focus.probe)][focus.number :] if focus else []
+            if (
+                focus and found and locator.confirms(focus, found[0], known)
+            ) or not locator.watcher:
+                break
     for firing in firings:
         # With another count, a firing's number does not tell which of them it is.
         if len(found := places[keys.get(firing.probe)]) == counts[firing.probe]:
             known.addresses[firing] = found[firing.number]
-    if witness and focus and focus.number < len(found := places[keys.get(focus.probe)]):
-        *loops, (_, seen) = witness.operands_at(found[focus.number])
-        if all(map(_is_same, focus.arrays, seen[1:])):
-            known.addresses[focus] = found[focus.number]
-            for address, operands in loops:
-                known.note(marked, address, dict(enumerate(operands)))
     for firing, address in known.addresses.items():
         real = firing.arrays if _fits(firing, marked, address) else ()
         known.note(marked, address, {at: x for at, x in enumerate(real, 1) if x is not None})
@@ -104,39 +113,63 @@ def compiled_facts(
 
 
 class _Locator:
+    """The call, compiled with breakpoints that tell where they fire. It is their `Listener`."""
+
     def __init__(
-        self, program: Program, arguments: Sequence[Any], keys: Mapping[Any, object], device: int
+        self, call: Replayable, keys: Mapping[Any, object], device: int, windows: Windows | None
     ) -> None:
+        """With `windows`, the scans tell what they hold there too."""
         progress.stage("finding the stop in it")
-        self._arguments, self._keys, self._device = arguments, keys, device
-        self._depth = max((len(address) for address, _ in _breakpoints(program)), default=0)
+        self._call, self._keys, self._device = call, keys, device
+        self._depth = 2 * _nesting(call.program) + 1
         self._fired: defaultdict[object, list[Address]] = defaultdict(list)
         self._seen: list[tuple[Address, Sequence[Any]]] = []
+        self._last_wanted: Address | None = None
+        self._wanted: Any = None
+        """The same, while it is traced."""
+        watcher = windows and ScanWatcher(call.program, call.arguments, windows)
+        self.watcher = watcher if watcher and watcher.widths else None
 
         def run(wanted: Any, *values: Any) -> list[Any]:
-            route = Route(functools.partial(self._tell, wanted))
-            return stage_program(program, *values, route=route)
+            self._wanted = wanted
+            return stage_program(call.program, *values, route=Route(self))
 
-        self._compiled = jax.jit(run)
+        lowered = jax.jit(run).lower(self._padded(()), *call.arguments)
+        self._compiled = run_aside(lowered.compile, lambda: False)  # So that Ctrl-C is heard.
 
-    def firings(self) -> defaultdict[object, list[Address]]:
-        """For each breakpoint, in the order of the program."""
-        self._run(())
+    def firings(self, guess: Address) -> defaultdict[object, list[Address]]:
+        """For each breakpoint, in the order of the program. A right `guess` saves a run."""
+        self._run(guess)
         return defaultdict(list, {key: sorted(found) for key, found in self._fired.items()})
 
-    def operands_at(self, address: Address) -> list[tuple[Address, Sequence[Any]]]:
-        """Those of each loop around a firing, outermost first, and then its own."""
-        self._run(address)
-        return self._seen
+    def confirms(self, firing: Firing, address: Address, known: CompiledFacts) -> bool:
+        """Whether it has the stop's very arrays there. If so, all that it holds becomes known."""
+        if address != self._last_wanted:
+            self._run(address)
+        *loops, (_, seen) = self._seen
+        if not all(map(_is_same, firing.arrays, seen[1:])):
+            return False
+        known.addresses[firing], known.scans = address, self.watcher.seen() if self.watcher else {}
+        for at, operands in (*loops, *((at, scan.operands) for at, scan in known.scans.items())):
+            known.note(self._call.program, at, dict(enumerate(operands)))
+        return True
 
-    def _run(self, wanted: Address) -> None:
-        padded = np.array([*wanted, *[-1] * (self._depth - len(wanted))], np.int32)
-        jax.block_until_ready(self._compiled(padded, *self._arguments))
-        jax.effects_barrier()
+    def follows(self, op: Op) -> bool:
+        return any(map(is_breakpoint, op.inner_ops())) or bool(self.watcher and has_lines(op))
 
-    def _tell(self, wanted: Any, op: Op, values: Sequence[Any], route: Route) -> None:
+    def on_step(self, carry: Sequence[Any], route: Route) -> None:
+        if self.watcher:
+            self.watcher.on_step(self._wanted, carry, route)
+
+    def on_loop(
+        self, op: Op, operands: Sequence[Any], results: Sequence[Any], route: Route
+    ) -> None:
+        if self.watcher:
+            self.watcher.on_loop(self._wanted, op, operands, results, route)
+
+    def on_breakpoint(self, op: Op, values: Sequence[Any], route: Route) -> None:
         key, address = self._keys[op.params["probe"]], (*route.address, op.position)
-        here = jax.numpy.stack([jax.numpy.asarray(part, np.int32) for part in address])
+        here = traced_address(address)
         axes = jax.sharding.get_abstract_mesh().manual_axes
         is_ours = jax.lax.axis_index(axes) == self._device if axes else True
 
@@ -155,8 +188,33 @@ class _Locator:
             at = tuple(here.tolist())
             self._seen = [(at[:length], [next(rest) for _ in range(n)]) for length, n in sizes]
 
-        is_wanted = (here == wanted[: len(address)]).all() & is_ours
+        is_wanted = (here == self._wanted[: len(address)]).all() & is_ours
         send(is_wanted, [here, *(x for group in plain for x in group)], keep)
+
+    def _run(self, wanted: Address) -> None:
+        self._last_wanted = wanted
+        if self.watcher:
+            self.watcher.reports.clear()
+        jax.block_until_ready(self._compiled(self._padded(wanted), *self._call.arguments))
+        jax.effects_barrier()
+
+    def _padded(self, address: Address) -> Any:
+        return np.array([*address, *[-1] * (self._depth - len(address))], np.int32)
+
+
+def _guess(program: Program, candidates: Sequence[Address], firing: Firing | None) -> Address:
+    """Its address, if the breakpoint stands in one place and has counted the same loops."""
+    if not firing or len(candidates) != 1:
+        return ()
+    address, ops = list(candidates[0]), [op for _, op in _along(program, candidates[0])]
+    loops = [(depth, op) for depth, op in enumerate(ops) if isinstance(op, Loop)]
+    for (depth, loop), iteration in zip(loops, firing.iterations, strict=False):
+        address[2 * depth + 1] = loop.iteration(iteration)
+    return tuple(address)
+
+
+def _nesting(program: Program) -> int:
+    return max((1 + _nesting(body) for op in program.ops for body in op.bodies), default=0)
 
 
 def _breakpoints(program: Program, prefix: Address = ()) -> Iterator[tuple[Address, Op]]:

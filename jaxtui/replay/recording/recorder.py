@@ -1,7 +1,7 @@
 """Replays a marked program for its recording, and holds it to what the compiled call really had."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -18,14 +18,12 @@ from jaxtui.replay.recording.locating import CompiledFacts
 from jaxtui.replay.recording.marks import LineMark
 from jaxtui.replay.recording.recording import Recording
 from jaxtui.replay.recording.store import ArrayStore
+from jaxtui.replay.recording.windows import LOOP_BUDGET, first_step, has_lines
 from jaxtui.replay.walker.cost import cost
 from jaxtui.replay.walker.forward import BodyRun, Observer, Value, Walker
 from jaxtui.replay.walker.loops import LoopRun
 from jaxtui.replay.walker.machines import Machine
 
-LOOP_BUDGET = 20_000
-"""How many operations of a loop are recorded. The rest of its iterations run compiled."""
-_MIN_ITERATIONS = 4
 _LARGE_BYTES = 1 << 18
 
 
@@ -47,10 +45,9 @@ def record(
     machine: Machine | None = None,
 ) -> Recording:
     """`known` has the values of slots that are computed already. It is emptied on the way."""
-    # At a NaN the user is waiting for an answer, and has not asked to step.
-    budget, program = LOOP_BUDGET // 10 if focus.tag else LOOP_BUDGET, call.program
-    progress.stage("recording its lines", min(cost(program), len(program.ops) + budget))
-    recorder = _Recorder(call, focus, known or {}, budget)
+    program = call.program
+    progress.stage("recording its lines", min(cost(program), len(program.ops) + LOOP_BUDGET))
+    recorder = _Recorder(call, focus, known or {})
     with up_to_the_failure():
         Walker(recorder).walk(program, call.arguments, machine)
     recorder.store.finish()
@@ -60,8 +57,9 @@ def record(
 class _Recorder(Observer):
     """Its note on a value is the `Computation` that made it."""
 
-    def __init__(self, call: Replayable, focus: Focus, known: dict[int, Any], budget: int) -> None:
-        self._focus, self._known, self._budget, self.device = focus, known, budget, focus.device
+    def __init__(self, call: Replayable, focus: Focus, known: dict[int, Any]) -> None:
+        self._focus, self._known, self.device = focus, known, focus.device
+        self._windows = replace(focus.facts.windows, is_brief=bool(focus.tag))
         self._stops = sorted(focus.facts.addresses.values())
         self.drift = Drift(call.program)
         place = focus.address or ((focus.tag, focus.iterations) if focus.tag else None)
@@ -74,16 +72,20 @@ class _Recorder(Observer):
         self._begun_at: dict[Address, int] = {}
 
     def enters(self, op: Op) -> bool:
-        return any(isinstance(inner, ProbeOp) for inner in op.inner_ops())
+        return has_lines(op)
+
+    def run_of(self, loop: LoopRun, where: BodyRun) -> LoopRun:
+        seen = self._focus.facts.scans.get((*where.address, loop.op.position))
+        return seen.instead_of(loop) if seen else loop
 
     def steps_to_enter(self, loop: LoopRun, where: BodyRun) -> tuple[range, int]:
         here = (*where.address, loop.op.position)
         # A `while_loop` that has drifted may end before the last stop in it.
         stops = (address[len(here)] for address in self._stops if address[: len(here)] == here)
         least = max(stops, default=-1) + 1
-        length, budget = max(loop.length, least), self._budget // where.repeats
-        width = min(length, max(_MIN_ITERATIONS, budget // max(cost(loop.op.body), 1)))
-        start = max(min(self._step_in_focus(loop.op, where) - width // 2, length - width), 0)
+        length = max(loop.length, least)
+        width = self._windows.width(loop.op, length, where.repeats, where.is_in_loop)
+        start = int(first_step(self._step_in_focus(loop.op, where), width, length))
         return range(start, start + width), least
 
     def known_results(self, op: Op, where: BodyRun) -> Sequence[Any] | None:

@@ -39,6 +39,7 @@ class BodyRun:
     """The note on what has chosen the branches that lead here."""
     repeats: int = 1
     """How often the walker enters this body, for the loops around it."""
+    is_in_loop: bool = False
 
     def inside(self, op: Op, which: int, **changes: Any) -> "BodyRun":
         return replace(self, address=(*self.address, op.position, which), **changes)
@@ -55,6 +56,10 @@ class Observer:
     def enters(self, op: Op) -> bool:
         """Whether to walk the bodies of this operation, or only compute its results."""
         return True
+
+    def run_of(self, loop: LoopRun, where: BodyRun) -> LoopRun:
+        """One that stands for it, and may know without computing what it gives."""
+        return loop
 
     def steps_to_enter(self, loop: LoopRun, where: BodyRun) -> tuple[range, int]:
         """The others run compiled. Also return how many steps the loop is known to have had."""
@@ -131,10 +136,12 @@ class Walker:
         pairs = zip(slots, values, strict=True)
         return [self._observer.on_value(program, slot, value, where) for slot, value in pairs]
 
-    def _whole(self, op: Op, values: Sequence[Value], where: BodyRun) -> list[Value]:
+    def _whole(
+        self, op: Op, values: Sequence[Value], where: BodyRun, known: Sequence[Any] | None = None
+    ) -> list[Value]:
         if not op.outputs:
             return []
-        results = self._observer.known_results(op, where)
+        results = known or self._observer.known_results(op, where)
         return self._made_of(results or run_op(op, _arrays(values), where.machine), values, where)
 
     def _made_of(
@@ -156,7 +163,7 @@ class Walker:
 
     def _loop(self, op: Loop, values: Sequence[Value], where: BodyRun) -> list[Value]:
         observer, machine = self._observer, where.machine
-        loop = loop_run(op, _arrays(values), machine, run)
+        loop = observer.run_of(loop_run(op, _arrays(values), machine, run), where)
         tested, constants, initial, xs = op.split(values)
         steps, least = observer.steps_to_enter(loop, where)
         length = max(loop.length, least)
@@ -168,13 +175,15 @@ class Walker:
             return self._made_of(results, [*tested, *constants, *carry, *xs], where)
 
         has_rows = len(op.outputs) > len(initial)
-        rows = self._whole(op, values, where)[len(initial) :] if has_rows else []
+        rows = (
+            self._whole(op, values, where, loop.known_results)[len(initial) :] if has_rows else []
+        )
         observer.on_steps_skipped(loop, range(steps.start), where)
         carry, step = compiled(0, steps.start, initial), steps.start
         while step < min(steps.stop, length):
             before, iterations = observer.corrections, (*where.iterations, *loop.counted(step))
             inside = where.inside(
-                op, step, iterations=iterations, repeats=where.repeats * len(steps)
+                op, step, iterations=iterations, repeats=where.repeats * len(steps), is_in_loop=True
             )
             row = _renewed(xs, loop.inputs(step, ())[len(constants) :])
             inputs = [*constants, *self._passed_on([*carry, *row])]

@@ -5,8 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.nodes import Loop
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.replay.walker import staged_loops
@@ -21,6 +23,8 @@ _ENDLESS = np.iinfo(np.int32).max
 
 class LoopRun:
     """One run of a `scan` or a `while_loop`. It keeps one carry at a time, however long it is."""
+
+    known_results: Sequence[Any] | None = None
 
     def __init__(self, op: Loop, values: Sequence[Any], machine: Machine) -> None:
         self.op, self.machine = op, machine
@@ -117,3 +121,7 @@ class LoopRun:
 
     def _number(self, number: int) -> Any:
         return self.machine.spread(np.int32(number))
+
+
+def bytes_of(array: Any) -> bytes:
+    return on_host(jax.random.key_data(array) if is_key(array) else array).tobytes()

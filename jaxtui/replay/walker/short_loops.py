@@ -6,14 +6,13 @@ It then rounds as it would if the user had unrolled it in Python.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxtui.jax_internals.arrays import is_key, tiling_of
+from jaxtui.jax_internals.arrays import tiling_of
 from jaxtui.jax_internals.ir.nodes import Loop, Program, While
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.replay.walker.cost import cost
-from jaxtui.replay.walker.loops import LoopRun
+from jaxtui.replay.walker.loops import LoopRun, bytes_of
 from jaxtui.replay.walker.machines import Machine, Unrolling
 from jaxtui.replay.walker.staged_loops import can_be_bad, is_bad
 
@@ -40,15 +39,11 @@ def loop_run(op: Loop, values: Sequence[Any], machine: Machine, run: Run) -> Loo
         return loop
     # The search, its repeat with marks and the recording all come to the same runs.
     twin, positions = op.twin or (op, range(len(values)))
-    key = twin, *(_contents(values[position]) for position in positions)
+    key = twin, *(bytes_of(values[position]) for position in positions)
     if key not in machine.unrolled:
         machine.unrolled[key] = _steps(loop, limit, run)
     steps = machine.unrolled[key]
     return loop if steps is None else _UnrolledRun(op, values, machine, steps)
-
-
-def _contents(array: Any) -> bytes:
-    return on_host(jax.random.key_data(array) if is_key(array) else array).tobytes()
 
 
 def _steps(loop: LoopRun, limit: int, run: Run) -> list[list[Any]] | None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -33,36 +33,56 @@ def interpret(
     return [values[slot] for slot in program.outputs]
 
 
+class Listener(Protocol):
+    """Hears of a program's breakpoints and loops while it is traced, with the way to each."""
+
+    def follows(self, op: Op) -> bool:
+        """Whether it wants to hear of what is inside."""
+
+    def on_breakpoint(self, op: Op, values: Sequence[Any], route: "Route") -> None: ...
+
+    def on_step(self, carry: Sequence[Any], route: "Route") -> None: ...
+
+    def on_loop(
+        self, op: Op, operands: Sequence[Any], results: Sequence[Any], route: "Route"
+    ) -> None: ...
+
+
 @dataclass(frozen=True)
 class Route:
-    """The way to the body that is being traced, for whoever needs to know where a breakpoint is."""
+    """The way to the body that is being traced."""
 
-    on_breakpoint: Callable[[Op, Sequence[Any], "Route"], None]
+    listener: Listener
     address: tuple[Any, ...] = ()
     """An `Address` whose steps are traced."""
+    ops: tuple[Op, ...] = ()
     loops: tuple[tuple[int, Sequence[Any]], ...] = ()
     """For each loop around it, the length of its address, and its operands."""
 
     def into(self, op: Op, which: Any, operands: Sequence[Any] = ()) -> "Route":
         loop = [(len(self.address) + 1, operands)] if operands else []
-        return Route(self.on_breakpoint, (*self.address, op.position, which), (*self.loops, *loop))
+        address = *self.address, op.position, which
+        return Route(self.listener, address, (*self.ops, op), (*self.loops, *loop))
 
 
 def stage(op: Op, values: Sequence[Any], route: Route | None = None) -> Sequence[Any]:
     """Trace one operation. Control flow is built anew, from bodies that have no side effects."""
     if is_breakpoint(op):
         if route:
-            route.on_breakpoint(op, values, route)
+            route.listener.on_breakpoint(op, values, route)
         else:
             send(values[0], values[1:], lambda *arrays: None)
     if isinstance(op, ProbeOp):
         return ()
     if not op.bodies:
         return op.bind(values)
-    if not any(map(is_breakpoint, op.inner_ops())):
+    if route and not route.listener.follows(op):
         route = None
     if isinstance(op, Loop):
-        return _stage_loop(op, values, route)
+        results = _stage_loop(op, values, route)
+        if route:
+            route.listener.on_loop(op, values, results, route)
+        return results
     bodies = [
         functools.partial(stage_program, body, route=route and route.into(op, which))
         for which, body in enumerate(op.bodies)
@@ -78,6 +98,8 @@ def _stage_loop(op: Loop, values: Sequence[Any], route: Route | None) -> list[An
     def step(state: tuple[Any, list[Any]], x: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
         count, carry = state
         inside = route and route.into(op, count, values)
+        if inside:
+            inside.listener.on_step(carry, inside)
         if isinstance(op, While):
             return (count + 1, while_step(op, tested, constants, carry, inside)), []
         results = stage_program(op.body, *constants, *carry, *x, route=inside)

@@ -81,6 +81,41 @@ def test_a_program_that_runs_on_gets_the_terminal_and_the_app_stays_alive(progra
     assert terminal.is_restored
 
 
+@pytest.mark.parametrize("stage", ["letting the call finish", "tracing it again"])
+def test_ctrl_c_calls_off_a_step_and_the_program_goes_on(programs, stage):
+    program = f"""
+    import os, jaxtui
+    traces = []
+
+    def wait_for_go(x):
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        return x
+
+    @jax.jit
+    def slow(x):
+        traces.append(x)
+        if len(traces) == 2:
+            wait_for_go(x)
+        y = x + 110
+        y = jaxtui.breakpoint(token=y)
+        return jax.pure_callback(wait_for_go, y, y) if {stage.startswith("letting")} else y
+
+    print("result", int(slow(1)))
+    """
+    terminal = programs.in_terminal(program, command="python -m jaxtui run --step program.py")
+    terminal.wait_for("i32[] 111", in_app=True)
+    terminal.type("n")
+    terminal.wait_for(stage, in_app=True)
+    terminal.type("\x03")
+    if stage.startswith("letting"):
+        terminal.wait_for("The step is called off")
+        (programs.folder / "go").touch()
+    terminal.wait_for("Ctrl-C has ended the replay", in_app=True)
+    terminal.type("c")
+    assert terminal.wait_for_status() == 0 and "result 111" in terminal.text
+
+
 def test_ctrl_c_between_stops_is_the_programs(programs):
     program = """
     step(1).block_until_ready()

@@ -1,0 +1,41 @@
+"""Chooses the iterations of each loop that a recording has. The others run compiled."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxtui.jax_internals.ir.nodes import Loop, Op, ProbeOp
+from jaxtui.replay.walker.cost import cost
+
+LOOP_BUDGET = 20_000
+"""How many operations of a loop are recorded."""
+_MIN_ITERATIONS = 4
+
+
+@dataclass(frozen=True)
+class Windows:
+    """For the recorder, and for the compiled run that prepares its loops."""
+
+    is_brief: bool = False
+    """The user is waiting for an answer, and has not asked to step."""
+    around_stop: Collection[Op] = ()
+
+    def width(self, loop: Loop, length: int, repeats: int, is_nested: bool) -> int:
+        """The loops around it enter it `repeats` times."""
+        is_aside = is_nested and bool(self.around_stop) and loop not in self.around_stop
+        budget = (LOOP_BUDGET // 10 if self.is_brief or is_aside else LOOP_BUDGET) // repeats
+        # The least of nested loops would multiply.
+        is_outer = any(isinstance(op, Loop) and has_lines(op) for op in loop.inner_ops())
+        least = 1 if is_outer else _MIN_ITERATIONS
+        return min(length, max(least, budget // max(cost(loop.body), 1)))
+
+
+def first_step(focus: Any, width: int, length: int, library: Any = np) -> Any:
+    """Of a window around the step in focus, which may be traced."""
+    return library.clip(focus - width // 2, 0, length - width)
+
+
+def has_lines(op: Op) -> bool:
+    return any(isinstance(inner, ProbeOp) for inner in op.inner_ops())
