@@ -21,6 +21,7 @@ from jaxtui.stops.summary import Spread, Summary
 WORDS = 17
 """A record is this many uint32: the fields of `_Record`, of which the last five take two each."""
 _QUICK_FROM = 1 << 15
+_FUSES_REDUCTIONS = (0, 10)
 _LARGEST = sys.float_info.max
 # By the dtype that an array is widened to: how low and high, the centre, and the sums are packed.
 _PACKINGS = {
@@ -86,9 +87,8 @@ def quick_moments(array: Any) -> Any:
     if not is_float or array.size < _QUICK_FROM or jax.default_backend() != "cpu":
         return moments(array)
     values = widened(array)
-    low, high, mean = values.min(), values.max(), values.sum() / array.size
-    squares = ((values - mean) ** 2).sum()
-    zeros, least = _count_zeros(values), np.finfo(values.dtype).tiny
+    mean, least = values.sum() / array.size, np.finfo(values.dtype).tiny
+    low, high, squares, zeros = _reduced(values, (values - mean) ** 2)
     # In this range no square overflows, none that matters underflows, and the rounding of the mean
     # is far below the deviation.
     largest = jnp.maximum(-low, high)
@@ -99,6 +99,22 @@ def quick_moments(array: Any) -> Any:
     layout = _layout_of(values)
     record = _MomentWords(layout, array.size, 0, 0, zeros, 0, 0, low, high, mean, mean * 0, squares)
     return jax.lax.cond(is_ordinary, record.packed, lambda: moments(array))
+
+
+def _reduced(values: Any, squares: Any) -> tuple[Any, Any, Any, Any]:
+    """The least and the greatest value, the sum of the squares, and the count of zeros."""
+    # Older XLA stores each operand of a plain reduction, but not those of a joint one. That adds
+    # in sequence, so it is for rows of moderate length.
+    if jax.__version_info__ >= _FUSES_REDUCTIONS or not 16 <= values.shape[-1] <= 1 << 13:
+        return values.min(), values.max(), squares.sum(), _count_zeros(values)
+
+    def join(a: Any, b: Any) -> Any:
+        return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1]), a[2] + b[2], a[3] + b[3]
+
+    operands = values, values, squares, (values == 0).astype(values.dtype)
+    starts = tuple(np.array([np.inf, -np.inf, 0, 0], values.dtype))
+    low, high, squares, zeros = jax.lax.reduce(operands, starts, join, [values.ndim - 1])
+    return low.min(), high.max(), squares.sum(), zeros.astype(jnp.int32).sum(dtype=jnp.int32)
 
 
 def _count_zeros(values: Any) -> Any:

@@ -16,7 +16,7 @@ from jaxtui.jax_internals.probes.host_call import Placement
 from jaxtui.jax_internals.probes.per_shard import MAX_ARRAYS, Shardwise
 from jaxtui.stops.arrays import Array
 
-SMALL = 1 << 18
+SMALL = 1 << 21
 """An array of no more elements is reduced at once, by operations that XLA shards itself."""
 _SLABS = 8
 _MAX_SLAB = 1 << 24
