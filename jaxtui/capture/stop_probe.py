@@ -67,8 +67,8 @@ class ProbeRun:
     """Of its device, under `shard_map`."""
     call: int | None = None
     iterations: tuple[int, ...] = ()
-    further: Callable[[int | None], dict[str, Any]] = lambda lane: {}
-    """Variables for the innermost frame that another probe has brought, in one of these lanes."""
+    further: Callable[[int | None], dict[str, Any]] | None = None
+    """By lane, the innermost frame's variables that have come at the end of its backward pass."""
     remarks: tuple[str, ...] = ()
     """Unlike `hints`, they are made at each stop."""
 
@@ -272,6 +272,7 @@ class StopProbe:
             launch=call.launch,
             firing=held.firing(traced, call.position, whole, call.iterations) if held else None,
             caller=call.caller,
+            is_after_its_pass=call.further is not None,
         )
         current_session().handle(hit)
         if held:
@@ -285,7 +286,9 @@ class StopProbe:
         def frames_in(lane: int | None) -> Iterator[Frame]:
             mapper = filler(lambda slot: arrival.value(slot, lane))
             first = templates[0].filled(mapper)
-            yield replace(first, locals={**first.locals, **call.further(lane)})
+            yield replace(
+                first, locals={**first.locals, **(call.further(lane) if call.further else {})}
+            )
             yield from (template.filled(mapper) for template in templates[1:])
 
         lanes, edit = None, None

@@ -48,6 +48,8 @@ class Hit:
     """Set if its compiled call can be stepped through."""
     caller: FrameType | None = None
     """The frame that waits for the compiled call, on whichever thread."""
+    is_after_its_pass: bool = False
+    """It has waited for the end of the backward pass that it is in."""
 
     @staticmethod
     def of(stop: Stop, trigger: Trigger, state: CodeState, **more: Any) -> "Hit":

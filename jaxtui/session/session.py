@@ -135,7 +135,9 @@ class Session:
             stop,
             notices=(*stop.notices, *hints),
             curves=self.memory.watches.curves(),
-            layers=self.memory.layers.snapshot(hit.launch, stop.backward),
+            layers=self.memory.layers.snapshot(
+                hit.launch, stop.backward and not hit.is_after_its_pass
+            ),
             process=this_process().index,
         )
         plant = hit.break_in and functools.partial(planter.add_while_running, hit.break_in)

@@ -5,11 +5,13 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from jax import lax
 
 import jaxtui
 from jaxtui import testing
-from tests.support.helpers import press, stops_of
+from tests.session.test_stepping import stepping
+from tests.support.helpers import Talk, press, stops_of
 from tests.support.transforms import sharded
 
 
@@ -60,3 +62,22 @@ async def test_the_frames_pane_shows_them():
     async with testing.pilot(*stops_of(jax.jit(jax.grad(step)), 1.0)) as pilot:
         assert re.search("▸ carrying .*⋯ scan .* step .*⋯ grad in jit ", await press(pilot), re.S)
         assert "▸ step" in await press(pilot, "u")
+
+
+@pytest.mark.parametrize("is_stepped", [True, False])
+def test_a_recording_has_those_that_a_library_applies(is_stepped):
+    def loss(model):
+        jaxtui.breakpoint()
+        return model(jax.numpy.ones(1)).sum()
+
+    def step(model):
+        return nnx.grad(loss)(model)
+
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    if is_stepped:
+        stop = stepping(["n"], nnx.jit(step), model).stops[-1]
+    else:
+        stop = Talk(["s"], jaxtui.record(nnx.jit(step)), model).stops[-1]
+    timeline = stop.timeline
+    frames = timeline.moved_to([x.depth for x in timeline.moments].index(2)).frames
+    assert [(x.function, x.within) for x in frames[:2]] == [("loss", ("grad",)), ("step", ("jit",))]

@@ -1,6 +1,7 @@
 """Names the loops and transforms through which a function was called."""
 
 import itertools
+from collections.abc import Callable
 from types import FrameType
 
 from jaxtui.base.live_frames import stack_from
@@ -28,12 +29,18 @@ _PARTS = {("scan", "fori_loop"), ("while_loop", "fori_loop"), ("scan", "map"), (
 """The second is made of the first."""
 
 
-def transforms_around(frame: FrameType) -> tuple[str, ...]:
-    """Innermost first, up to one that keeps its trace: what lies beyond may differ next time."""
+def transforms_around(
+    frame: FrameType, is_left_out: Callable[[FrameType], bool] = lambda frame: False
+) -> tuple[str, ...]:
+    """Innermost first, up to one that keeps its trace: what lies beyond may differ next time.
+
+    A caller that `is_left_out` of the stack does not end the search.
+    """
     if is_hidden(frame.f_code.co_filename):
         return ()
     between = itertools.takewhile(
-        lambda outer: is_hidden(outer.f_code.co_filename), stack_from(frame.f_back)
+        lambda outer: is_hidden(outer.f_code.co_filename) or is_left_out(outer),
+        stack_from(frame.f_back),
     )
     keys = (
         (str(outer.f_globals.get("__name__")).removeprefix("jax._src."), outer.f_code.co_name)

@@ -23,6 +23,7 @@ from jaxtui.jax_internals.ir.sites import is_jax_file, replace_scope
 from jaxtui.jax_internals.probes.probe import bind_probe
 from jaxtui.jax_internals.stack import tracing
 from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.transforms import transforms_around
 from jaxtui.replay.recording.marks import (
     CALL_SCOPE,
     LINE_SCOPE,
@@ -171,7 +172,11 @@ class _Invocation:
             marker.modules.append(module)
             self._rename(self._module_scope)
         if has_lines:
-            self.frame = running_frame(live, {})
+            shown = {call.frame_id for call in marker.open}
+            within = transforms_around(
+                live, lambda outer: is_library(outer.f_code.co_filename) and id(outer) not in shown
+            )
+            self.frame = replace(running_frame(live, {}), within=within)
             self._reader = VariableReader(marker.allocator, is_eager=not tracing.is_staging())
             self._primals = tracing.primals_of_rule(live)
             marker.open.append(self)

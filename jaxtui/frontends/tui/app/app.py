@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
+from textual import events
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.driver import Driver
@@ -79,6 +80,13 @@ class DebuggerApp(App[None]):
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         return palette(self.main, self.main.commands)
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key) and not event.is_forwarded and self._is_paused:
+            self.main.browser.source.postpone_colours()
+            with contextlib.suppress(LinkClosed):  # It gets no answer.
+                self._channel.send(messages.KeyPressed())
+        await super().on_event(event)
 
     def on_unmount(self) -> None:
         asyncio.get_running_loop().remove_reader(self._channel.fileno())

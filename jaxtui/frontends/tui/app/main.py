@@ -7,9 +7,12 @@ import socket
 import sys
 from collections.abc import Sequence
 
+from jaxtui.frontends.tui.app.lean_start import trim_imports
+
 
 def main() -> None:
     link, *spools = map(int, sys.argv[1:])
+    trim_imports()
     run(socket.socket(fileno=link), spools)
 
 

@@ -404,6 +404,10 @@ class SelectFrame(_Message):
     place: TreeId
 
 
+class KeyPressed(_Message):
+    """The app needs a core for a moment."""
+
+
 class Interrupt(_Message):
     """Ctrl-C: end the line that is running, and drop those that wait."""
 

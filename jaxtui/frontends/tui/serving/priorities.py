@@ -1,6 +1,7 @@
 """Orders the threads that answer the app: what it waits for goes first, then the newest work."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,8 @@ from jaxtui.inspection.numerics.chunks import Checkpoint
 
 # A job ahead may be stuck in the user's `repr`, so nobody waits for it for ever.
 _PATIENCE = 0.2
+# A held key repeats sooner, so background work gets a turn between two pauses.
+_PAUSE = 0.04
 
 
 class Dropped(Exception):
@@ -21,6 +24,12 @@ class Priorities:
         self._urgent: list[object] = []
         self._background: list[object] = []
         self._changed = threading.Condition()
+        self._paused_until = 0.0
+
+    def make_room(self) -> None:
+        """Background work takes all cores of a small machine, and the app has a key to draw."""
+        if (now := time.monotonic()) > self._paused_until + _PAUSE / 2:
+            self._paused_until = now + _PAUSE
 
     @contextmanager
     def take(self, is_urgent: bool, is_wanted: Callable[[], bool]) -> Iterator[Checkpoint]:
@@ -32,6 +41,8 @@ class Priorities:
         def checkpoint() -> None:
             if not is_wanted():
                 raise Dropped
+            if not is_urgent and (rest := self._paused_until - time.monotonic()) > 0:
+                time.sleep(rest)
             if not is_urgent and not is_next():
                 with self._changed:
                     self._changed.wait_for(is_next, _PATIENCE)

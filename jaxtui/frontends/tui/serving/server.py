@@ -132,6 +132,8 @@ class _Visit:
             return
         self._latest[type(message)] = message
         match message:
+            case messages.KeyPressed():
+                self._priorities.make_room()
             case messages.Interrupt():
                 for _ in self.commands.drop_all():
                     self._send(messages.Handled())

@@ -1,6 +1,7 @@
 """The whole source file, with what its variables hold beside the lines that assign them."""
 
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -13,7 +14,8 @@ from jaxtui.render.spans import Line, Span, fit, joined
 
 # A longer file, or the first, is drawn plain at first, and in colour once a thread has lexed it.
 _HIGHLIGHT_AT_ONCE = 300
-_AFTER_THE_PAINT = 0.05
+# That thread slows a key down, so it waits for a lull, though not for ever.
+_LULL, _MOST_LULLS = 0.1, 10
 
 
 class SourcePane(CursorView):
@@ -28,6 +30,7 @@ class SourcePane(CursorView):
         self._note = ""
         self._annotations: dict[int, list[Annotation]] = {}
         self._column = 0
+        self._keys = 0
         self.breakpoints: Sequence[int] = ()
 
     def add_file(self, source_id: int, lines: Sequence[str]) -> None:
@@ -43,13 +46,14 @@ class SourcePane(CursorView):
             if len(lines) <= _HIGHLIGHT_AT_ONCE and (is_ready() or self.app.is_headless):
                 self._files[source_id] = highlight(lines)
             else:
-                later = threading.Timer(_AFTER_THE_PAINT, self._lex, (source_id, lines))
-                later.daemon = True
-                later.start()
+                threading.Thread(target=self._lex, args=(source_id, lines), daemon=True).start()
         self.resize_content(len(self._lines) or 1, self._widths.get(source_id, 0) + self._gutter)
         if moved:
             self.cursor = lineno - 1
             self._centre()
+
+    def postpone_colours(self) -> None:
+        self._keys += 1
 
     def annotate(self, annotations: Sequence[Annotation]) -> None:
         self._annotations = {}
@@ -104,6 +108,11 @@ class SourcePane(CursorView):
         return [*fit(code, column), *fit(values, max(room - column + self.scroll_offset.x, 0))]
 
     def _lex(self, source_id: int, lines: Sequence[str]) -> None:
+        for _ in range(_MOST_LULLS):
+            keys = self._keys
+            time.sleep(_LULL)
+            if keys == self._keys:
+                break
         self._files[source_id] = highlight(lines)
         with suppress(RuntimeError):  # The app has ended.
             self.call_later(self.refresh)
