@@ -9,7 +9,7 @@ WORKERS ?= -n 3 --dist worksteal
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-long lint check check-device packaging bench screenshot
+.PHONY: install demo test test-long test-torch lint check check-device packaging bench screenshot
 
 demo: $(INSTALLED)
 	$(BIN)/python demos/train_nnx.py
@@ -24,6 +24,11 @@ test: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/python -m compileall -q jaxtui
 	$(BIN)/python -m pytest $(WORKERS) -m long $(TESTS)
+
+# PyTorch is large, and so has an environment of its own. The test downloads distilgpt2.
+test-torch:
+	$(MAKE) install VENV=.venv-torch EXTRAS=test,torch
+	.venv-torch/bin/python -m pytest tests/analyses/divergence/check_torch.py $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

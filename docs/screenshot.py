@@ -85,6 +85,7 @@ async def main():
     )
     await draw("model", first_stop("dead_relu.py"), ["M"], ["z"], size=(128, 22))
     await draw("nan", first_stop("nan_hunt.py", nans=True), ["m"], size=(148, 44))
+    await draw("compare", first_stop("port.py"), size=(148, 44))
     await draw("step", first_stop("step_attention.py"), *"snnnnsnnnm", size=(128, 38))
 
 

@@ -10,12 +10,13 @@ from os import PathLike as _PathLike
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
+    from jaxtui.stops.comparison import Divergence
     from jaxtui.stops.origin import NanOrigin
     from jaxtui.stops.stop import Stop
 
 __all__ = [
-    "NanOrigin", "breakpoint", "find_nan", "install", "layers", "load", "post_mortem", "record",
-    "stop_on_nan", "watch",
+    "Divergence", "NanOrigin", "breakpoint", "compare", "find_divergence", "find_nan", "install",
+    "layers", "load", "post_mortem", "record", "stop_on_nan", "watch",
 ]  # fmt: skip
 
 _T = TypeVar("_T")
@@ -100,6 +101,50 @@ def stop_on_nan(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
     return functions.stop_on_nan(fn)
 
 
+def compare(
+    fn: _Callable[..., _T],
+    reference: _Callable[..., Any] | str | _PathLike[str],
+    /,
+    *args: Any,
+    tolerance: float | None = None,
+    **kwargs: Any,
+) -> _T:
+    """Return `fn(*args, **kwargs)`, and stop on the first line at which it parts from `reference`.
+
+    Both sides get copies of the arguments, and their state and random streams are put back.
+
+    Args:
+        reference: A JAX function, a PyTorch callable, the path of a saved recording, or `fn` itself
+            in a mode: "eager", "float32", "float64", "cpu" or "unsharded".
+        tolerance: The relative error that an output may have. By default it follows from the
+            dtypes, and from how sensitive the computation is to rounding.
+    """
+    if not _works("REPLAYS"):
+        return fn(*args, **kwargs)
+    from jaxtui.analyses.divergence import functions
+
+    result: _T = functions.compare(fn, reference, (args, kwargs), tolerance)
+    return result
+
+
+def find_divergence(
+    fn: _Callable[..., Any],
+    reference: _Callable[..., Any] | str | _PathLike[str],
+    /,
+    *args: Any,
+    tolerance: float | None = None,
+    **kwargs: Any,
+) -> "Divergence | None":
+    """`compare` with no UI: return where `fn` parts from `reference`, or None if they agree."""
+    from jaxtui.jax_internals.needs import Part, problem_with
+
+    if problem := problem_with(Part.REPLAYS):  # None would say that they agree.
+        raise RuntimeError(problem)
+    from jaxtui.analyses.divergence import functions
+
+    return functions.find_divergence(fn, reference, (args, kwargs), tolerance)
+
+
 def record(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
     """Return a function that runs `fn` once, and opens its recording at the first line."""
     if not _works("REPLAYS"):
@@ -143,8 +188,8 @@ def _works(part: str) -> bool:
 
 
 def __getattr__(name: str) -> Any:
-    if name != "NanOrigin":
+    if name not in ("Divergence", "NanOrigin"):
         raise AttributeError(f"module 'jaxtui' has no attribute {name!r}")
-    from jaxtui.stops.origin import NanOrigin
+    from jaxtui.stops import comparison, origin
 
-    return NanOrigin
+    return comparison.Divergence if name == "Divergence" else origin.NanOrigin

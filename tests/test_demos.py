@@ -15,6 +15,7 @@ from tests.support.programs import RUN
         ("train_nnx", "in __call__: nan in probs (hit 1"),
         ("conditional_stop", "in descend: diverging (hit 3"),
         ("vmap_lanes", "in normalize: nan in scaled (hit 1, lane 7"),
+        ("port", "in layer: different maths (iteration 0"),
         ("step_attention", "in forward"),
         ("gradient_watch", "squared: nonfinite in grad (backward pass, hit 1"),
     ],

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 
 from jaxtui import analyses
@@ -41,7 +41,10 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     )
     of_analyses = {flag: text for one in _analyses() for flag, text in one.FLAGS.items()}
     for flag, summary in (of_analyses | _FLAGS).items():
-        parser.add_argument(flag, action="store_true", help=summary)
+        if choices := _choices().get(flag):
+            parser.add_argument(flag, choices=choices, help=summary)
+        else:
+            parser.add_argument(flag, action="store_true", help=summary)
     parser.add_argument(
         "--ui", choices=MODES, help="where stops appear (default: $JAXTUI_UI, or auto)"
     )
@@ -57,7 +60,7 @@ def split(arguments: list[str]) -> tuple[list[str], list[str]]:
     while position < len(arguments) and arguments[position].startswith("-"):
         if arguments[position] == "--":
             return arguments[:position], arguments[position + 1 :]
-        position += 2 if arguments[position] in ("-b", "--ui") else 1
+        position += 2 if arguments[position] in ("-b", "--ui", *_choices()) else 1
     return arguments[:position], arguments[position:]
 
 
@@ -98,11 +101,17 @@ def _analyses() -> list[ModuleType]:
     return [importlib.import_module(folder.name) for folder in folders]
 
 
-def _given(options: argparse.Namespace, flags: Iterable[str]) -> list[str]:
-    return [flag for flag in flags if getattr(options, flag[2:].replace("-", "_"))]
+def _choices() -> dict[str, Sequence[str]]:
+    """For the analyses' flags that take a value."""
+    return {flag: x for one in _analyses() for flag, x in getattr(one, "CHOICES", {}).items()}
 
 
-def _start_replays(asked: Mapping[ModuleType, list[str]]) -> None:
+def _given(options: argparse.Namespace, flags: Iterable[str]) -> dict[str, object]:
+    values = {flag: getattr(options, flag[2:].replace("-", "_")) for flag in flags}
+    return {flag: value for flag, value in values.items() if value}
+
+
+def _start_replays(asked: Mapping[ModuleType, Mapping[str, object]]) -> None:
     from jaxtui.jax_internals.needs import Part, works
 
     if works(Part.REPLAYS):

@@ -130,6 +130,8 @@ class Debugger:
         self._stepped_from += [live] * can_undo
         self.memory.choose_lane_of(self.stop)
         moved = self.memory.in_chosen_lane(self._timeline().moved_to(position))
+        if live.comparison:
+            moved = replace(moved, comparison=live.comparison, why=live.why)
         self.live = replace(
             moved, curves=live.curves, layers=live.layers, process=live.process, **changes
         )
@@ -144,7 +146,14 @@ class Debugger:
     def go_to_why(self, row: int) -> None:
         """To the place that a line of `why` tells of."""
         places = self.stop.timeline.why if self.stop.timeline else ()
-        if (position := places[row] if row < len(places) else None) is None:
+        self._go_to_place(places[row] if row < len(places) else None)
+
+    def go_to_error_point(self, row: int) -> None:
+        curve = self.stop.comparison.curve if self.stop.comparison else ()
+        self._go_to_place(curve[row].position if row < len(curve) else None)
+
+    def _go_to_place(self, position: int | None) -> None:
+        if position is None:
             raise CommandError("That is not in the recording, so its values are not known.")
         first = next(iter(self._stepped_from), self.live)
         if first.timeline is None or first.timeline.position != position:

@@ -10,7 +10,7 @@ from jaxtui.stops.summary import Curve, Spread
 
 NO_CURVES = 'Nothing is watched. Add `x = jaxtui.watch(x, "x")` to the code.'
 _MARGIN = 8
-_DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # By column, from the bottom up.
+DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # By column, from the bottom up.
 
 _Trace = tuple[str, Role, Callable[[Spread], float]]
 
@@ -45,9 +45,9 @@ def curve_lines(curve: Curve, width: int, height: int) -> list[Line]:
     dots: dict[tuple[int, int], tuple[int, Role]] = {}
     for (_, role, _), values in zip(traces, series, strict=True):
         points = [None if v is None else (x_of(i), y_of(v)) for i, v in enumerate(values)]
-        for x, y in _path(points):
+        for x, y in path_through(points):
             cell = x // 2, y // 4
-            dots[cell] = dots.get(cell, (0, role))[0] | _DOTS[x % 2][y % 4], role
+            dots[cell] = dots.get(cell, (0, role))[0] | DOTS[x % 2][y % 4], role
 
     troubled = {x_of(i) // 2 for i, record in enumerate(curve.records) if record.is_troubled}
     first = curve.first_trouble
@@ -91,7 +91,7 @@ def _legend(curve: Curve, traces: Sequence[_Trace], is_log: bool) -> Line:
     return joined([*parts, [("log scale", "dim")] if is_log else []])
 
 
-def _path(points: Sequence[tuple[int, int] | None]) -> set[tuple[int, int]]:
+def path_through(points: Sequence[tuple[int, int] | None]) -> set[tuple[int, int]]:
     """Join the points with straight lines. None is a gap."""
     dots = set(filter(None, points))
     for start, end in itertools.pairwise(points):

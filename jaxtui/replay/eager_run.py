@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from jaxtui.inspection.variables.paths import arrays_by_path
 from jaxtui.jax_internals import hide_our_frames
 from jaxtui.jax_internals.arrays import is_ref
 from jaxtui.jax_internals.hooks import ahead_of_time
+from jaxtui.jax_internals.hooks.cache_keys import off_the_fast_path
 from jaxtui.jax_internals.hooks.eager_trace import EagerTrace
 from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.ir.flattening import as_type
@@ -50,20 +51,29 @@ class EagerRun:
         return Replayable(self.name, program, arguments, *names, self.output_arrays)
 
 
-def run_eagerly(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EagerRun:
-    """Call the function once, for real."""
+def run_eagerly(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], has_marks: bool = True
+) -> EagerRun:
+    """Call the function once, for real. Without marks, what is jitted keeps its own trace."""
     hide_our_frames()
     named = _named_arguments(function, args, kwargs)
     inputs = dict(arrays_by_path(named))
     trace = EagerTrace(list(inputs.values()))
     progress.stage("running it")
-    with unwatched(), marking(is_repeated=True) as faults, trace.in_use():
+    marks = marking(is_repeated=True) if has_marks else _without_marks()
+    with unwatched(), marks as faults, trace.in_use():
         result = function(*args, **kwargs)
     for fault in faults:
         report_fault(fault, f"record all the lines of {name_of(function)}")
     changed = {p: x for p, x in arrays_by_path(named) if inputs.get(p) is not x or is_ref(x)}
     outputs = dict(arrays_by_path({"result": result})) | changed
     return EagerRun(name_of(function), result, inputs, outputs, trace)
+
+
+@contextlib.contextmanager
+def _without_marks() -> Iterator[list[Exception]]:
+    with off_the_fast_path():  # C++ would pass our trace by.
+        yield []
 
 
 def _named_arguments(

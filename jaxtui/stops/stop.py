@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxtui.base.objects import is_definition
 from jaxtui.base.text import printable
+from jaxtui.stops.comparison import Comparison
 from jaxtui.stops.source import Source
 from jaxtui.stops.summary import Curve, Layer, unravel
 
@@ -186,6 +187,8 @@ class StopKind(enum.StrEnum):
     NONFINITE_STEP = enum.auto()
     """A jump to a NaN or an inf in a recording."""
     EXCEPTION = enum.auto()
+    DIVERGENCE = enum.auto()
+    """A line at which a function parts from its reference."""
 
     @property
     def is_trouble(self) -> bool:
@@ -233,6 +236,7 @@ class Stop:
     """The number of this call of the outermost compiled function, if the condition names it."""
     module: str = ""
     """The path of the innermost one that is running, if that is known."""
+    comparison: Comparison | None = field(default=None, repr=False)
 
     @property
     def place(self) -> Frame:

@@ -98,8 +98,16 @@ class _Stops:
             kind=_kind_of(entry),
         )  # fmt: skip
         _at(stop.frames, stop.top)
+        if comparison := stop.comparison:
+            _at(comparison.curve or [None], comparison.blamed or 0)
+            for point in comparison.curve:
+                if not (point.allowed >= 0 and (point.error or 0) >= 0):
+                    raise ValueError("its curve has an error that is none")
+                _at(timeline.moments if timeline else [None], point.position or 0)
         # Line mode evaluates the pair, and only a name is sure to run nothing.
-        return stop if all(map(str.isidentifier, stop.pair or ())) else replace(stop, pair=None)
+        evaluated = (*stop.pair, stop.culprit or "_") if stop.pair else ()
+        is_safe = all(map(str.isidentifier, evaluated[: 2 + (stop.kind is StopKind.DIVERGENCE)]))
+        return stop if is_safe else replace(stop, pair=None)
 
     def _lanes(self, entry: dict[str, Any], numbers: tuple[int, ...]) -> Lanes:
         def frames_in(lane: int | None) -> Iterator[Frame]:

@@ -4,6 +4,7 @@ from jaxtui.engine.commands.arguments import nothing, whole_number
 from jaxtui.engine.debugger import Debugger
 from jaxtui.engine.errors import CommandError
 from jaxtui.engine.resume import Resume, Step
+from jaxtui.render.errors import error_chart
 
 
 def next_line(debugger: Debugger, argument: str) -> Resume | None:
@@ -48,5 +49,8 @@ def nonfinite(debugger: Debugger, argument: str) -> None:
 def why(debugger: Debugger, argument: str) -> None:
     nothing(argument, "why")
     if not debugger.stop.why:
-        raise CommandError("`why` explains a stop of `jaxtui run --nans` or jaxtui.stop_on_nan.")
+        raise CommandError("`why` explains a stop of `jaxtui run --nans`, or of a comparison.")
+    if (comparison := debugger.stop.comparison) and comparison.curve[1:]:
+        width = min(debugger.width, 72)
+        debugger.write(error_chart(comparison.curve, width, 6, comparison.blamed))
     debugger.say("\n".join(debugger.stop.why))

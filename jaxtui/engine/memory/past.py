@@ -66,7 +66,8 @@ class EarlierStops:
         # While older arrays wait for their statistics, more must not pile up behind them.
         room = 0 if is_behind and self._bytes() > 2 * budget else budget
         copier = _Copier(room, not is_behind, fetches=True)
-        if stop.kind is StopKind.FINDING:  # It has the state twice, and nobody has asked for it.
+        # It has the state twice, and nobody has asked for it.
+        if stop.kind in (StopKind.FINDING, StopKind.DIVERGENCE):
             copier = _Copier(room // _FINDINGS_SHARE, may_overflow=False, fetches=False)
         frames = tuple(
             copier.frame(replace(f, locals={}, note="not kept") if f.library and not is_top else f)

@@ -107,7 +107,7 @@ def as_json(stop: Stop) -> dict[str, Any]:
 
 _FACTS = (
     "name", "reason", "culprit", "hit", "iterations", "lane", "process", "backward", "context",
-    "notices", "why",
+    "notices", "why", "comparison",
 )  # fmt: skip
 
 

@@ -17,6 +17,7 @@ from jaxtui.engine.debugger import Debugger
 from jaxtui.engine.resume import Quit, Resume
 from jaxtui.frontends.line.interrupts import ctrl_c_caught
 from jaxtui.render.spans import Line, plain
+from jaxtui.stops.stop import StopKind
 
 PROMPT = "(jaxtui) "
 MORE = "     ... "
@@ -89,7 +90,8 @@ def _announce(debugger: Debugger, context: int) -> None:
     if stop.lanes and stop.lanes.count > 1 and not is_known:
         debugger.say(f"{stop.lanes.overview} `lane N` and `lane all` show others.")
     if stop.pair:
-        for name in stop.pair:
+        is_compared = stop.kind is StopKind.DIVERGENCE  # Its culprit is their difference.
+        for name in (*stop.pair, *filter(None, [stop.culprit] * is_compared)):
             console.attempt(functools.partial(looking.stats, debugger, name))
     for notice in stop.notices:
         debugger.say(notice)

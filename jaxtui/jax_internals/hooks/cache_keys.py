@@ -3,9 +3,11 @@
 `jax.clear_caches` would do for good what is wanted for a while, and can abort jax 0.7.0.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
@@ -38,6 +40,26 @@ def traced_apart(purpose: str, generation: int = 1) -> AbstractContextManager[An
         runs = config.pgle_profiling_runs
         block = runs(runs.value % 1000 + 1000 * _number((runs.value // 1000, purpose, generation)))
     return block
+
+
+@contextlib.contextmanager
+def off_the_fast_path() -> Iterator[None]:
+    """In the block, a jitted function is called through Python, and keeps its trace."""
+    before = _dispatch_key().swap_local(True)
+    try:
+        yield
+    finally:
+        _dispatch_key().set_local(before)
+
+
+@functools.cache
+def _dispatch_key() -> Any:
+    """A setting that is in the key of C++ dispatch, and not in that of traces."""
+    no_tracing.lift()  # Making one sends every function through Python once more.
+    try:
+        return config.config_ext.Config("jaxtui_dispatch", False, include_in_jit_key=True)
+    except TypeError:  # Older ones have no name.
+        return config.config_ext.Config(False, include_in_jit_key=True)
 
 
 def trace_anew(function: Any) -> None:

@@ -53,6 +53,10 @@ class EagerTrace(core.EvalTrace):
         results = [sources[0] if sources and _is_nan_number(x) else x for x in results]
         return self._builder.finish(self._inputs, [self._slot_of(x) for x in results])
 
+    def source_of(self, number: Any) -> Any:
+        """The array that a Python number was made from, if that is among the last ones."""
+        return next((x for x in reversed(self._scalars) if float(x) == number), np.asarray(number))
+
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         if "donated_invars" in params:  # The replay needs them.
             params = {**params, "donated_invars": (False,) * len(args)}

@@ -78,6 +78,7 @@ GROUPS = {
         Key("M", "M", "Model", "show('model')", "model"),
         Key("L", "L", "Layers", "show('layers')"),
         Key("H", "H", "History of the watches", "show('history')"),
+        Key("E", "E", "Error of a comparison along the program", "show('error')", "error"),
         Key("l", "l", "Source", "show('source')"),
         Key("w", "w", "Frames", "show('frames')"),
         Key("o", "o", "The program's output", "show('output')"),
@@ -100,12 +101,13 @@ CHARACTER_KEYS = frozenset(key.keys for key in KEYS if len(key.label) == 1)
 
 # The footer of each pane, by label. Keys that are joined share the last one's word.
 _FOOTERS = {
-    "variables": "c p W n s r B O N u d [] / h g m M e : S f z ctrl+p",
+    "variables": "c p E W n s r B O N u d [] / h g m M e : S f z ctrl+p",
     "source": "c p n s r B u d [] b : f z ctrl+p",
     "frames": "c p u d [] f : z ctrl+p",
     "model": "c p ! b v h g m z :",
     "layers": "c p ! b v M z :",
     "why": "c p n s r B v z :",
+    "error": "c p n s r B v m z :",
     "grid": "c ! < > yx ,. = m z h",
     "heatmap": "c ! -+ < > yx ,. = g z",
 }

@@ -9,8 +9,10 @@ from textual.widget import Widget
 
 LISTS = ("variables", "model", "layers", "history", "why")
 VIEWS = ("histogram", "grid", "heatmap")
-_WIDE = (("frames",), ("source",), LISTS, VIEWS, ("console", "output"))
-_NARROW = (("source", "frames"), (*LISTS, *VIEWS), ("console", "output"))
+OPTIONAL = (*LISTS[2:], "error")
+"""These have a tab only at a stop that has something for them."""
+_WIDE = (("frames", "error"), ("source",), LISTS, VIEWS, ("console", "output"))
+_NARROW = (("source", "frames", "error"), (*LISTS, *VIEWS), ("console", "output"))
 _WIDE_FROM = 100
 
 
@@ -21,9 +23,9 @@ class PaneLayout:
         self._panes = panes
         self._slots: tuple[tuple[str, ...], ...] = _WIDE
         # The most recently shown pane of a slot is the one in front.
-        in_front = ["grid", "histogram", "console", "source", "variables"]
+        in_front = ["frames", "grid", "histogram", "console", "source", "variables"]
         self._recent = [*(name for name in panes if name not in in_front), *in_front]
-        self._empty: Collection[str] = LISTS[2:]
+        self._empty: Collection[str] = OPTIONAL
         self._zoomed: str | None = None
         self._badges: dict[str, str] = {}
         self._titles: dict[str, Content] = {}

@@ -21,8 +21,9 @@ from jaxtui.frontends.tui.app.browser import StopBrowser
 from jaxtui.frontends.tui.app.entry import EntryLine
 from jaxtui.frontends.tui.app.header import header_left, header_right
 from jaxtui.frontends.tui.app.help import HelpScreen
-from jaxtui.frontends.tui.app.layout import LISTS, VIEWS, PaneLayout
+from jaxtui.frontends.tui.app.layout import LISTS, OPTIONAL, VIEWS, PaneLayout
 from jaxtui.frontends.tui.app.panes.console import ConsolePane
+from jaxtui.frontends.tui.app.panes.error import ErrorPane
 from jaxtui.frontends.tui.app.panes.layers import LayersPane
 from jaxtui.frontends.tui.app.panes.model import ModelPane
 from jaxtui.frontends.tui.app.panes.output import OutputPane
@@ -57,14 +58,16 @@ class DebuggerScreen(Screen[None]):
         self.console = ConsolePane(send, preferences)
         self.output = OutputPane(spools)
         self._why = WhyPane(self.console.request)
+        self._error = ErrorPane(self.console.request)
+        self._has_comparison = False
         self._viewer = viewer = browser.viewer
         lists = [browser.variables, browser.model, browser.layers, browser.history, self._why]
         self._rows = [
-            Horizontal(browser.frames, browser.source, id="top"),
+            Horizontal(browser.frames, self._error, browser.source, id="top"),
             Horizontal(*lists, viewer.histogram, viewer.grid, viewer.heatmap, id="middle"),
             Horizontal(self.console, self.output, id="bottom"),
         ]
-        panes = [browser.frames, browser.source, *lists, viewer.histogram, viewer.grid]
+        panes = [browser.frames, self._error, browser.source, *lists, viewer.histogram, viewer.grid]
         self._panes: dict[str, Widget] = {
             str(pane.id): pane for pane in (*panes, viewer.heatmap, self.console, self.output)
         }
@@ -324,6 +327,7 @@ class DebuggerScreen(Screen[None]):
             "n s r": paused and paused.can_step,
             "B O N": paused and paused.timeline,
             "W": paused and paused.why,
+            "E": paused and paused.curve,
         }
         absent = [word for words, is_used in uses.items() if not is_used for word in words.split()]
         self._footer.show_hints(keys.hints(self._pane, absent))
@@ -335,8 +339,9 @@ class DebuggerScreen(Screen[None]):
             paused, index = self.browser.on_display
             frame = paused.frames[index]
             self._arrangement.badge("variables", f"({frame.note})" if frame.note else "")
-            self._arrangement.leave_out([n for n in LISTS[2:] if n not in paused.extras])
+            self._arrangement.leave_out([n for n in OPTIONAL if n not in paused.extras])
             self._why.show(paused)
+            self._show_comparison(paused)
             labels = [
                 f"/{lens.words} " if lens.words else "",
                 "trouble only " if lens.only_trouble else "",
@@ -347,6 +352,20 @@ class DebuggerScreen(Screen[None]):
             self._show_notices(paused.notices)
             self._timeline.show_timeline(paused.timeline)
         self._header.show(header_left(paused), header_right(paused, self._status))
+
+    def _show_comparison(self, paused: messages.Paused) -> None:
+        """Where there is room, a divergence opens with its curve and its heatmap."""
+        self._error.show(paused)
+        if bool(paused.curve) == self._has_comparison:
+            return
+        self._has_comparison = bool(paused.curve)
+        if not paused.curve and self._pane == "error":
+            self.action_show("variables")
+        if not self._arrangement.is_narrow and not self._arrangement.is_zoomed:
+            for name in ("error", "heatmap") if paused.curve else ("frames",):
+                self._arrangement.bring_to_front(name)
+        elif not paused.curve and self._error.display:
+            self._arrangement.bring_to_front("source")
 
     def _show_notices(self, notices: Sequence[str]) -> None:
         """On a short screen they give way to the source, until `i` asks for them."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, dataclass_transform
 
 from jaxtui.render.spans import Line
+from jaxtui.stops.comparison import ErrorPoint
 from jaxtui.stops.plane import Plane
 from jaxtui.stops.summary import Index, Layer, Lens, ModelRow, Path, Row, Summary
 
@@ -175,12 +176,16 @@ class Paused(_Message):
     position: tuple[int, int]
     """This stop's number, and that of the one at which the program is paused."""
     extras: Sequence[str]
-    """Which of "layers", "history", "why" and "display" have something to show."""
+    """Which of "layers", "history", "why", "error" and "display" have something to show."""
     top: int = 0
     timeline: TimelineView | None = None
     can_step: bool = False
     why: Sequence[tuple[str, int | None]] = ()
     """Each line, and its position in the timeline."""
+    curve: Sequence[ErrorPoint] = ()
+    """At a divergence, the error along the program."""
+    blamed: int | None = None
+    """The stop's own point on it."""
 
 
 class FrameView(_Message):
@@ -375,6 +380,12 @@ class RequestModuleBreakpoint(_Message):
     condition: str | None = None
 
 
+class RequestErrorPoint(_Message):
+    """Go to the line of a point on the curve of the error."""
+
+    row: int
+
+
 class RequestWhy(_Message):
     """Go to the place that a line of `why` tells of."""
 
@@ -388,6 +399,7 @@ class RequestDisplays(_Message):
 Request = (
     RequestContinue | RequestQuit | RequestStep | RequestLane | RequestStop | RequestOrigin
     | RequestNonfinite | RequestBreakpoint | RequestModuleBreakpoint | RequestDisplays | RequestWhy
+    | RequestErrorPoint
 )  # fmt: skip
 
 

@@ -27,6 +27,8 @@ def carry_out(request: messages.Request, debugger: Debugger) -> Resume | None:
             debugger.add_breakpoint(BreakpointSpec.of_module(path, condition))
         case messages.RequestWhy(row):
             debugger.go_to_why(row)
+        case messages.RequestErrorPoint(row):
+            debugger.go_to_error_point(row)
         case messages.RequestDisplays():
             show_displays(debugger)
     return None

@@ -24,10 +24,12 @@ _COMMANDS = tuple(
 
 def describe(debugger: Debugger, serial: int) -> messages.Paused:
     stop = debugger.stop
+    comparison = stop.comparison
     extras = {
         "layers": stop.layers,
         "history": debugger.live.curves,
         "why": stop.why,
+        "error": comparison and comparison.curve,
         "display": debugger.memory.displays,
     }
     places = stop.timeline.why if stop.timeline else ()
@@ -50,6 +52,8 @@ def describe(debugger: Debugger, serial: int) -> messages.Paused:
         _timeline_view(stop.timeline) if stop.timeline else None,
         bool(stop.timeline or not debugger.steps.why_not),
         list(itertools.zip_longest(map(printable, stop.why), places[: len(stop.why)])),
+        comparison.curve if comparison else (),
+        comparison.blamed if comparison else None,
     )
 
 

@@ -1,0 +1,22 @@
+"""Runs two computations, and stops on the first line at which they part.
+
+Single functions come in through `functions`, launches through `against`, and two dumps through
+`saved`. Each side becomes a ledger of its values (`ledgers/`). `matching/` finds the values of one
+in the other, `verdicts/` says where and why they part, and `report` makes the stop. Start with
+`verdicts/judge`.
+"""
+
+from collections.abc import Mapping
+
+MODES = ("eager", "float32", "float64", "cpu", "unsharded")
+FLAGS = {
+    "--against": "stop where a compiled function's first call parts from itself in this mode;"
+    " implies --step"
+}
+CHOICES = {"--against": MODES}
+
+
+def start(flags: Mapping[str, str]) -> None:
+    from jaxtui.analyses.divergence.against import compare_everywhere
+
+    compare_everywhere(flags["--against"])

@@ -1,0 +1,67 @@
+"""`jaxtui run --against`: holds each compiled function's first call against itself in a mode."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jaxtui.analyses.divergence import modes
+from jaxtui.analyses.divergence.report import report
+from jaxtui.analyses.divergence.verdicts.judge import judge
+from jaxtui.analyses.divergence.verdicts.parting import Incomparable
+from jaxtui.base import progress
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.log import warn_once
+from jaxtui.capture.finished import show_finished
+from jaxtui.jax_internals.hooks.launch import Launch, TraceFacts
+from jaxtui.jax_internals.hooks.launch_hook import Proceed
+from jaxtui.replay.attempt import replaying
+from jaxtui.replay.call import replayable
+from jaxtui.replay.call_stop import stop_at_call
+from jaxtui.replay.compiled_steps import observe_launches
+from jaxtui.replay.recording.retrace import with_marks
+from jaxtui.session.session import is_ignored
+
+_compared: WeakKeyDictionary[TraceFacts, set[object]] = WeakKeyDictionary()
+"""For each trace, the shardings of the arguments with which it has been compared."""
+
+
+def compare_everywhere(mode: str) -> None:
+    observe_launches(functools.partial(_on_launch, mode))
+
+
+def _on_launch(mode: str, launch: Launch, proceed: Proceed) -> Sequence[Any]:
+    seen = _compared.setdefault(launch.facts, set())
+    shardings = (getattr(array, "sharding", None) for array in launch.given)
+    signature = tuple(one if one and one.num_devices > 1 else None for one in shardings)
+    if signature in seen or is_ignored():
+        return proceed()
+    seen.add(signature)
+    launch.keeps = True
+    results = proceed()
+    with faults_reported("compare this call"):
+        _compare(mode, launch, results)
+    return results
+
+
+def _compare(mode: str, launch: Launch, results: Sequence[Any]) -> None:
+    found, base = None, stop_at_call(launch, results)
+    with progress.shown(f"comparing {launch.name}"), replaying(is_interruptible=True) as attempt:
+        ours = modes.side_of(replace(replayable(launch), results=results))
+        try:
+            theirs = modes.in_mode(ours, mode)
+        except Incomparable as error:
+            attempt.reason = str(error).rstrip(".")
+        else:
+            if parting := judge(ours, theirs, None):
+                marked = functools.partial(with_marks, launch=launch)
+                found = report(
+                    parting, ours, theirs, base, lambda call: marked(replace(call, results=()))
+                )
+            ours.release()
+            theirs.release()
+    if attempt.reason:
+        warn_once(f"{launch.name} was not compared with {mode}: {attempt.reason}.")
+    elif found:
+        show_finished(found.stop)

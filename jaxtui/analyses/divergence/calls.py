@@ -1,0 +1,104 @@
+"""Calls a JAX function for one side, and leaves no trace of that in its arguments or its state."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.analyses.divergence.modes import side_of
+from jaxtui.analyses.divergence.outputs import RESULT, outputs_in
+from jaxtui.analyses.divergence.surroundings import Surroundings
+from jaxtui.analyses.divergence.verdicts.parting import Side
+from jaxtui.base import progress
+from jaxtui.base.text import error_line
+from jaxtui.inspection.variables.mapper import ArrayMapper
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.nodes import Unreplayable
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.eager_run import EagerRun, Function, name_of, run_eagerly
+from jaxtui.replay.recording.sameness import is_same_computation
+from jaxtui.replay.recording.unnoticed import unnoticed
+from jaxtui.session.session import breakpoints_ignored
+
+_STALE = (
+    "traced again it is another computation; a jitted function may have been traced before a global"
+    " changed"
+)
+
+
+class JaxCall:
+    """One call of a function, on copies of its arguments."""
+
+    def __init__(
+        self,
+        function: Function,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        is_muted: bool = True,
+    ) -> None:
+        """If it `is_muted` it passes its breakpoints. What is jitted is traced again for that."""
+        self._is_muted = is_muted
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self._surroundings = Surroundings(function)
+        self.name = name_of(function)
+        self._run = self._made(has_marks=False)
+        self.result = self._run.result
+        self.returned = self._returned_by(self._run)
+        self.arguments = list(self._run.inputs)
+        self._chosen: tuple[Sequence[str], Sequence[int]] = (), ()
+
+    def _made(self, has_marks: bool) -> EagerRun:
+        mapper = ArrayMapper(_own, copies_all=True)
+        args, kwargs = mapper((tuple(self._args), dict(self._kwargs)))
+        muting = breakpoints_ignored() if self._is_muted or has_marks else contextlib.nullcontext()
+        with self._surroundings.kept(), muting:
+            return run_eagerly(self._function, args, kwargs, has_marks)
+
+    def _returned_by(self, run: EagerRun) -> dict[str, Any]:
+        found = outputs_in(run.result).items()
+        return {path: run.trace.source_of(x) if np.isscalar(x) else x for path, x in found}
+
+    @functools.cached_property
+    def changed(self) -> set[int]:
+        """The positions among `arguments` of the arrays that it has replaced."""
+        paths = {path for path in self._run.outputs if not path.startswith(RESULT)}
+        return {at for at, path in enumerate(self.arguments) if path in paths}
+
+    def side(self, returned: Sequence[str], changed: Sequence[int] = ()) -> Side:
+        """Its outputs are these of `returned`, and then these of its arguments as it left them."""
+        self._chosen = returned, changed
+        return side_of(self._replayable(self._run), self._surroundings.path_of)
+
+    def _replayable(self, run: EagerRun) -> Replayable:
+        returned, changed = self._chosen
+        now = {**run.inputs, **run.outputs}
+        outputs = dict(
+            zip(returned, map(self._returned_by(run).__getitem__, returned), strict=True)
+        )
+        outputs |= {self.arguments[at]: now[self.arguments[at]] for at in changed}
+        return replace(run, outputs=outputs).replayable()
+
+    def with_marks(self, call: Replayable) -> Replayable:
+        """The call again, with the variables of each line. It may raise Unreplayable."""
+        progress.stage("tracing it again")
+        try:
+            with unnoticed():
+                marked = self._replayable(self._made(has_marks=True))
+        except Unreplayable:
+            raise
+        except Exception as error:
+            raise Unreplayable(f"calling it again raised {error_line(error)}") from error
+        if not is_same_computation(call.program, marked.program):
+            raise Unreplayable(_STALE)
+        return replace(marked, results=())
+
+
+def _own(array: Any) -> Any:
+    """A copy of what can be changed in place."""
+    if arrays.is_ref(array):
+        return jax.new_ref(jax.numpy.array(arrays.held_in(array)))
+    return array.copy() if isinstance(array, np.ndarray) else array

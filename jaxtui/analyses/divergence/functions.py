@@ -1,0 +1,173 @@
+"""`compare` and `find_divergence`: one function against a reference of any kind."""
+
+import contextlib
+import difflib
+import math
+import numbers
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxtui.analyses.divergence import MODES, modes, saved
+from jaxtui.analyses.divergence.calls import JaxCall
+from jaxtui.analyses.divergence.outputs import paired
+from jaxtui.analyses.divergence.report import Reported, report
+from jaxtui.analyses.divergence.verdicts.judge import judge
+from jaxtui.analyses.divergence.verdicts.parting import Incomparable, Side
+from jaxtui.base import heap, progress
+from jaxtui.base.text import error_line
+from jaxtui.capture.finished import show_finished
+from jaxtui.capture.stack.callers import stop_in_callers
+from jaxtui.dumps.container import SUFFIX
+from jaxtui.jax_internals.ir.nodes import Loop, Program, ShardMap, Unreplayable
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.replay.attempt import replaying
+from jaxtui.replay.eager_run import Function, check_is_function, name_of
+from jaxtui.replay.recording.unnoticed import unnoticed
+from jaxtui.replay.walker.cost import cost
+from jaxtui.session.session import is_ignored
+from jaxtui.stops.comparison import Divergence
+
+_MAX_EAGER_OPERATIONS = 20_000
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def find_divergence(
+    function: Function, reference: Any, given: Arguments, tolerance: float | None
+) -> Divergence | None:
+    found = _compared("find_divergence", function, reference, given, tolerance)[1]
+    return found.divergence if found else None
+
+
+def compare(function: Function, reference: Any, given: Arguments, tolerance: float | None) -> Any:
+    if is_ignored():
+        return JaxCall(function, *given, is_muted=False).result
+    result, found = _compared("compare", function, reference, given, tolerance)
+    if found:
+        show_finished(found.stop)
+    return result
+
+
+def _compared(
+    ours: str, function: Function, reference: Any, given: Arguments, tolerance: float | None
+) -> tuple[Any, Reported | None]:
+    _check(ours, function, reference, tolerance)
+    is_saved = not callable(reference) and reference not in MODES
+    recording = saved.SavedCall.opened(reference) if is_saved else None
+    with progress.shown(f"comparing {name_of(function)}"):
+        # What "eager" is about may be in the very trace that the program has.
+        is_muted = ours == "find_divergence" and not (
+            isinstance(reference, str) and reference == "eager"
+        )
+        call = JaxCall(function, *given, is_muted)
+        try:
+            if recording:
+                theirs = recording.side_for(call.returned, call.name)
+                sides = call.side(list(call.returned)), theirs
+            elif callable(reference):
+                sides = _against_function(call, reference, given)
+            else:
+                sides = _against_mode(call, function, reference, given)
+        except Unreplayable as error:
+            raise Incomparable(f"{ours} cannot replay these calls: {error}.") from None
+        found, base = None, stop_in_callers(sides[0].call.results if sides[0].call else ())
+        with replaying() as attempt:
+            if parting := judge(*sides, tolerance):
+                found = report(parting, *sides, base, call.with_marks)
+        for side in sides:
+            side.release()
+        heap.release()
+    if attempt.reason:  # None would say that they agree.
+        raise RuntimeError(f"{call.name} could not be compared: {attempt.reason}.")
+    return call.result, found
+
+
+def _check(ours: str, function: Function, reference: Any, tolerance: Any) -> None:
+    check_is_function(function, ours)
+    if tracing.is_transformed():
+        raise TypeError(f"{ours} needs real arrays. Call it outside jit, vmap and grad.")
+    is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
+    if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+        raise ValueError(f"tolerance is a relative error, such as 1e-3, and not {tolerance!r}.")
+    if callable(reference):
+        return
+    if not isinstance(reference, str | os.PathLike):
+        raise TypeError(
+            f"The reference is a function, a mode or a recording's path, not"
+            f" {type(reference).__name__}. Do not call it."
+        )
+    if reference in MODES:
+        modes.check_mode(reference)
+        return
+    is_path = not isinstance(reference, str) or os.sep in reference or reference.endswith(SUFFIX)
+    if not (is_path or os.path.exists(reference)):
+        close = difflib.get_close_matches(str(reference).lower(), MODES, 1)
+        raise ValueError(
+            f"{reference!r} is no mode and no file. The modes are {', '.join(MODES)}."
+            + "".join(f" Did you mean {mode!r}?" for mode in close)
+        )
+
+
+def _against_function(call: JaxCall, reference: Function, given: Arguments) -> tuple[Side, Side]:
+    """Nothing says for sure which library a callable is for, so it may get a second chance."""
+    kinds: list[Any] = [JaxCall]
+    if "torch" in sys.modules:
+        from jaxtui.analyses.divergence.torch_calls import TorchCall, uses_torch
+
+        kinds.insert(not uses_torch(reference), TorchCall)
+    errors = []
+    for kind in kinds:
+        try:
+            other = kind(reference, *given)
+        except Exception as error:  # noqa: BLE001  # It is the reference's own.
+            errors.append(error)
+        else:
+            return _sides(call, other)
+    told = f"The reference, {name_of(reference)}, has raised {error_line(errors[0])}"
+    raise RuntimeError(told) from errors[0]
+
+
+def _sides(call: JaxCall, other: Any) -> tuple[Side, Side]:
+    is_foreign = not isinstance(other, JaxCall)
+    names = call.name, other.name if other.name != call.name else "the reference"
+    changed: list[int] = []
+    if not is_foreign and len(call.arguments) == len(other.arguments):
+        changed = sorted(call.changed | other.changed)
+    order = (
+        []
+        if changed and not call.returned
+        else paired(call.returned, other.returned, names, is_foreign)
+    )
+    return call.side(list(call.returned), changed), other.side(order, changed)
+
+
+def _against_mode(
+    call: JaxCall, function: Function, mode: str, given: Arguments
+) -> tuple[Side, Side]:
+    if not (call.returned or call.changed):
+        raise Incomparable(f"{call.name} returns no array, so there is nothing to compare.")
+    ours = call.side(list(call.returned), sorted(call.changed))
+    assert ours.call is not None
+    if mode == "eager" and _suits_python(ours.call.program):
+        # Only this shows what `jit` has frozen in its trace, such as a global's old value.
+        with contextlib.suppress(Exception), jax.disable_jit(), unnoticed():
+            theirs = JaxCall(function, *given).side(list(call.returned), sorted(call.changed))
+            theirs.name = f"{call.name}, eager"
+            return ours, theirs
+    with replaying() as attempt:
+        try:
+            return ours, modes.in_mode(ours, mode)
+        except Incomparable as error:
+            attempt.reason = str(error).rstrip(".")
+    raise RuntimeError(f"{call.name} could not be run in {mode}: {attempt.reason}.")
+
+
+def _suits_python(program: Program) -> bool:
+    """Without `jit` a loop runs in Python, which takes too long unless it is known to be short."""
+    ops = list(program.all_ops())
+    is_open = any(isinstance(op, Loop) and op.length is None for op in ops)
+    is_mapped = any(isinstance(op, ShardMap) for op in ops)
+    return cost(program) <= _MAX_EAGER_OPERATIONS and not (is_open or is_mapped)

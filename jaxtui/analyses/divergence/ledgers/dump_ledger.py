@@ -1,0 +1,99 @@
+"""Reads the recording in a dump as a ledger: the variables of each line, and no operations."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger, Making
+from jaxtui.analyses.divergence.ledgers.rounding import Noise
+from jaxtui.base import progress
+from jaxtui.dumps.container import DumpError
+from jaxtui.inspection.variables.paths import arrays_by_path
+from jaxtui.stops.comparison import Whereabouts
+from jaxtui.stops.stop import Stop, Timeline
+
+
+@dataclass(frozen=True)
+class SavedLine:
+    """One run of a line, as the `Maker` of an entry."""
+
+    whereabouts: Whereabouts
+
+    @staticmethod
+    def of(stop: Stop) -> "SavedLine":
+        frame = stop.place
+        source = (frame.source.line(frame.lineno) or "").strip()
+        place = frame.filename, frame.lineno, frame.function, source
+        return SavedLine(Whereabouts(*place, stop.module, stop.iterations, stop.backward))
+
+
+def in_all_lanes(stop: Stop) -> Stop:
+    with contextlib.suppress(DumpError):  # It has one lane only.
+        return stop.in_lane(None) if stop.lanes else stop
+    return stop
+
+
+def returned_in(timeline: Timeline) -> Any:
+    """By the outermost function. None if the recording does not get so far."""
+    ends = [at for at, x in enumerate(timeline.moments) if x.is_return and x.depth == 1]
+    return in_all_lanes(timeline.stop_at(ends[-1])).place.locals.get("__return__") if ends else None
+
+
+def assumed_noise(entry: Entry, is_alone: bool) -> Noise:
+    """A dump cannot be run again. With no side that can, a third of the digits may be rounding."""
+    if not entry.has_numbers:
+        return Noise()
+    share = entry.coarsest ** (2 / 3) / 6 if is_alone else entry.coarsest
+    share *= entry.epsilon > 0
+    return Noise(share * entry.fingerprint.scale, share * entry.fingerprint.peak)
+
+
+def ledger_of_recording(timeline: Timeline, outputs: Mapping[str, Any], is_alone: bool) -> Ledger:
+    """Each entry has the one before it as its source."""
+    progress.stage("reading the recording", len(timeline.moments))
+    ledger = Ledger()
+    ledger.has_dataflow = False
+    known: dict[object, Entry] = {}
+    sources: list[Entry] = []
+    running: dict[int, SavedLine] = {}
+    """For each depth of calls, the line that began last."""
+
+    def write(named: Mapping[str, Any], line: SavedLine | None) -> None:
+        for path, array in _new_arrays(named, known):
+            if line is None:
+                sources.append(entry := ledger.given(path, array))
+            else:
+                entry = Entry(path, Making.COMPUTED, tuple(sources), array, maker=line)
+                entry.is_fixed, entry.noise = False, assumed_noise(entry, is_alone)
+                sources[:] = [ledger.add(entry, is_free=True)]
+            known[_key_of(array)] = entry
+
+    calls: set[int] = set()
+    for position, moment in enumerate(timeline.moments):
+        progress.tick()
+        stop = in_all_lanes(timeline.stop_at(position))
+        frame, is_first = stop.place, moment.call not in calls
+        calls.add(moment.call)
+        if is_first:
+            write(frame.globals, None)
+        changed = {name: frame.locals[name] for name in moment.changed if name in frame.locals}
+        write(changed, running.get(moment.depth - is_first))
+        running[moment.depth] = SavedLine.of(stop)
+    for array in outputs.values():
+        ledger.returns(known.get(_key_of(array)) or ledger.given("", array), array)
+    return ledger
+
+
+def _key_of(array: Any) -> object:
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def _new_arrays(
+    named: Mapping[str, Any], known: Mapping[object, Entry]
+) -> Iterator[tuple[str, Any]]:
+    for path, array in arrays_by_path(named):
+        if isinstance(array, np.ndarray) and _key_of(array) not in known:
+            yield path, np.asarray(array)

@@ -1,0 +1,177 @@
+"""Runs one JAX operation for a ledger: for real, and for each shadow."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
+from jaxtui.analyses.divergence.ledgers.numbers import epsilon_of
+from jaxtui.analyses.divergence.ledgers.rounding import SHADOWS, jittered, leaning, of_a_sum
+from jaxtui.base import progress
+from jaxtui.jax_internals.ir.nodes import PLACEMENTS, Op
+from jaxtui.jax_internals.transfers import on_host, placed
+from jaxtui.replay.walker.floats import is_float
+from jaxtui.replay.walker.forward import run_op
+from jaxtui.replay.walker.machines import Machine
+
+_VIEWS = {
+    "reshape", "transpose", "squeeze", "expand_dims", "broadcast_in_dim", "slice", "split",
+    "dynamic_slice", "unstack", "copy", *PLACEMENTS,
+}  # fmt: skip
+_MOVES = {
+    "concatenate", "gather", "rev", "pad", "dynamic_update_slice", "stack", "tile", "scatter",
+    "all_gather", "all_to_all", "ppermute",
+}  # fmt: skip
+_DECISIONS = {
+    "eq", "ne", "lt", "le", "gt", "ge", "argmax", "argmin", "sign", "floor", "ceil", "round",
+    "select_and_scatter_add",
+}  # fmt: skip
+_EXACT = _VIEWS | _MOVES | (_DECISIONS - {"select_and_scatter_add"}) | {
+    "neg", "abs", "max", "min", "clamp", "select_n", "reduce_max", "reduce_min", "sort", "top_k",
+    "reduce_window_max", "reduce_window_min", "cummax", "cummin", "real", "imag", "conj", "complex",
+    "iota", "bitcast_convert_type", "nextafter", "pmax", "pmin",
+}  # fmt: skip
+_ROUND_ONCE = {"add", "add_any", "sub", "mul", "div", "sqrt", "square", "convert_element_type"}
+_ELEMENTWISE = {
+    "exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "rsqrt", "cbrt", "pow",
+    "integer_pow", "erf", "erfc", "erf_inv", "sin", "cos", "tan", "atan2", "reduce_precision",
+}  # fmt: skip
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_MATMUL_EPSILON = {"gpu": 2.0**-10, "tpu": 2.0**-7}
+"""By default, these round the operands of a float32 product to TF32 and to bfloat16."""
+
+
+class Tracked(NamedTuple):
+    """A value while a program runs."""
+
+    array: Any
+    shadows: tuple[Any, ...]
+    """None at all if rounding has not touched it."""
+    entry: Entry
+
+    def shadow(self, which: int) -> Any:
+        return self.shadows[which] if self.shadows else self.array
+
+
+class OnAccelerator(Machine):
+    """It leaves nothing to NumPy, since the device's own arithmetic is what is being compared."""
+
+    def apply(self, op: Op, values: Sequence[Any]) -> Sequence[Any]:
+        if op.name in PLACEMENTS or op.spread_as:
+            return super().apply(op, values)
+        progress.tick()
+        return op.bind(values)
+
+
+def making_of(op: Op, values: Sequence[Tracked]) -> Making:
+    is_cast = op.name == "convert_element_type" and (
+        is_float(op.equation.outvars[0].aval) or not is_float(values[0].array)
+    )
+    if op.name in _VIEWS or is_cast:
+        return Making.VIEWED
+    return Making.MOVED if op.name in _MOVES else Making.COMPUTED
+
+
+def product_epsilon(op: Op, platform: str) -> float:
+    """What an accelerator makes of a float32 product's operands. 0 if it keeps them."""
+    is_exact = "HIGHEST" in str(op.params.get("precision")).upper()
+    return _MATMUL_EPSILON.get(platform, 0.0) if op.name in _PRODUCTS and not is_exact else 0.0
+
+
+def shadow_results(
+    op: Op, values: Sequence[Tracked], results: Sequence[Any], machine: Machine, platform: str
+) -> list[tuple[Any, ...]]:
+    """For each result, its shadows."""
+    strength = _strength(op, values, results)
+    is_touched = any(value.shadows for value in values)
+    if not (is_touched or strength):
+        return [()] * len(results)
+    shaken = _inexact_operands(op, values) if strength else []
+    runs = []
+    for which in range(SHADOWS):
+        operands = [value.shadow(which) for value in values]
+        if op.name in _DECISIONS or (op.name == "convert_element_type" and not strength):
+            operands = [_leaning(value, which) for value in values]
+        for at in shaken:
+            coarser = product_epsilon(op, platform) * (operands[at].dtype == np.float32)
+            operands[at] = _jittered(operands[at], which, max(strength, coarser * 2**23))
+        # The program's callbacks are not to see values that it never had.
+        runs_again = (is_touched or shaken) and not op.name.endswith("callback")
+        own = run_op(op, operands, machine) if runs_again else results
+        runs.append([_jittered(x, which, strength) for x in own] if strength else own)
+    return [
+        () if all(shadow is real for shadow in shadows) else shadows
+        for real, shadows in zip(results, zip(*runs, strict=True), strict=True)
+    ]
+
+
+def _strength(op: Op, values: Sequence[Tracked], results: Sequence[Any]) -> float:
+    """How much it rounds, in units of one plain rounding."""
+    floats = [x for x in results if is_float(x)]
+    if not floats or op.name in _EXACT:
+        return 0.0
+    if op.name == "convert_element_type":
+        before = epsilon_of(values[0].array.dtype)
+        return float(epsilon_of(floats[0].dtype) > before and not _is_number(values[0]))
+    if op.name in _ROUND_ONCE:
+        return 1.0
+    if op.name in _ELEMENTWISE:
+        return 1.0 if floats[0].dtype.itemsize < 4 else 2.0
+    if op.name.endswith("callback"):
+        shares = (x.entry.noise.rms / (x.entry.fingerprint.scale or 1) for x in values if x.shadows)
+        return max(2.0, 2 * max(shares, default=0) / epsilon_of(floats[0].dtype))
+    return of_a_sum(_terms(op, values, floats[0]), floats[0].dtype)
+
+
+def _is_number(value: Tracked) -> bool:
+    """A constant of the program's text is the same however it is compiled."""
+    return value.entry.is_fixed and not value.shadows and value.entry.size == 1
+
+
+def _terms(op: Op, values: Sequence[Tracked], result: Any) -> int:
+    """About how many numbers are added for each element."""
+    shapes = [value.array.shape for value in values] or [()]
+    if op.name == "dot_general":
+        return math.prod(shapes[0][axis] for axis in op.params["dimension_numbers"][0][0])
+    if op.name == "conv_general_dilated":
+        return math.prod(shapes[1]) // max(shapes[1][op.params["dimension_numbers"][1][0]], 1)
+    if op.name.startswith("reduce"):
+        return math.prod(shapes[0]) // max(int(result.size), 1)
+    if isinstance(length := getattr(op, "length", None), int):
+        return length * 64
+    return 1024 if op.bodies else max(max(shape, default=1) for shape in shapes)
+
+
+def _inexact_operands(op: Op, values: Sequence[Tracked]) -> list[int]:
+    """The error of a sum goes with its terms and not with its result, so those are shaken too."""
+    if op.name in _ROUND_ONCE or op.name in _ELEMENTWISE or op.name.endswith("callback"):
+        return []
+    floats = [at for at, value in enumerate(values) if is_float(value.array)]
+    if not op.bodies and all(values[at].array.dtype.itemsize < 4 for at in floats):
+        return []  # They are added in float32.
+    if op.name in _PRODUCTS:
+        return sorted(floats, key=lambda at: values[at].array.size)[:1]
+    return floats
+
+
+def _jittered(array: Any, which: int, strength: float) -> Any:
+    if not is_float(array):
+        return array
+    contents = on_host(array)
+    moved = jittered(contents, which, strength)
+    return array if moved is contents else like(array, moved)
+
+
+def _leaning(value: Tracked, which: int) -> Any:
+    if not value.shadows or not is_float(value.array):
+        return value.shadow(which)
+    return like(value.array, leaning(on_host(value.array), on_host(value.shadows[which]), which))
+
+
+def like(array: Any, contents: Any) -> Any:
+    """These contents, on the devices of that array."""
+    is_placed = isinstance(array, jax.Array) and array.committed
+    return placed(contents, array.sharding) if is_placed else contents

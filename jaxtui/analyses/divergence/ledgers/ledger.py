@@ -1,0 +1,152 @@
+"""The values of one side of a comparison, in the order in which they were computed."""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxtui.analyses.divergence.ledgers.numbers import Fingerprint, comparable, epsilon_of
+from jaxtui.analyses.divergence.ledgers.rounding import Noise
+from jaxtui.base.settings import size_setting
+from jaxtui.replay.recording.store import VARIABLE
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.comparison import Whereabouts
+
+_ALWAYS_KEPT_BYTES = 256
+
+
+class Making(enum.Enum):
+    """How a value has come about."""
+
+    GIVEN = enum.auto()
+    """An argument, a weight or a constant."""
+    VIEWED = enum.auto()
+    """The elements of one operand, or some of them: a reshape, a slice or a cast."""
+    MOVED = enum.auto()
+    """Elements of its operands in a new arrangement: a gather or a concatenation."""
+    COMPUTED = enum.auto()
+
+
+class Maker(Protocol):
+    """The run of an operation, or of a line, that has made an entry."""
+
+    @property
+    def whereabouts(self) -> Whereabouts: ...
+
+
+@dataclass(eq=False)
+class Entry:
+    """One value."""
+
+    name: str
+    """The operation's, or the path of what is given."""
+    making: Making
+    sources: tuple["Entry", ...]
+    array: Any
+    """On the host, but for a random key. None if the ledger has had no room for it."""
+    noise: Noise = field(default_factory=Noise)
+    maker: Maker | None = None
+    recompute: Callable[[Sequence[Any]], Any] | None = None
+    """Makes it again from other contents of its sources."""
+    number: int = -1
+    users: list["Entry"] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        self.shape: tuple[int, ...] = tuple(self.array.shape)
+        self.dtype, self.size = self.array.dtype, math.prod(self.shape)
+        self.has_numbers: bool = isinstance(self.array, np.ndarray) and (
+            self.size > 0 and (self.dtype.kind in "biu" or epsilon_of(self.dtype) > 0)
+        )
+        self.epsilon = epsilon_of(self.dtype) if self.has_numbers else 0.0
+        own = self.epsilon if self.sources or self.size > 1 else 0.0
+        self.coarsest: float = max([own, *(source.coarsest for source in self.sources)])
+        """The greatest epsilon on its way."""
+        self.is_fixed: bool = all(source.is_fixed for source in self.sources)
+        """It follows from the program's text alone, as a mask or a table of positions does."""
+
+    @property
+    def numbers(self) -> Array:
+        return comparable(self.array)
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        if self.making is Making.VIEWED:
+            source = self.sources[0]
+            if (source.size, source.dtype) == (self.size, self.dtype):  # Such as a weight's `.T`.
+                return source.fingerprint
+        return Fingerprint.of(self.numbers)
+
+    @property
+    def whereabouts(self) -> Whereabouts | None:
+        return self.maker.whereabouts if self.maker else None
+
+    @functools.cached_property
+    def line(self) -> tuple[str, int]:
+        place = self.whereabouts
+        return (place.filename, place.lineno) if place else ("", 0)
+
+    @property
+    def run(self) -> object:
+        """The same for what one run of a line makes."""
+        place = self.whereabouts
+        return place and (self.line, place.iterations, place.backward, place.module)
+
+    @property
+    def kin(self) -> object:
+        """The same for the runs of one operation, such as those for each head in a loop."""
+        return self.line, self.name, self.shape
+
+
+def root_of(entry: Entry) -> Entry:
+    """What it is a view of."""
+    while entry.making is Making.VIEWED:
+        entry = entry.sources[0]
+    return entry
+
+
+class Ledger:
+    """It holds arrays within half of JAXTUI_MAX_RECORDING, and fingerprints of the rest."""
+
+    def __init__(self, keeps_from: int = 0) -> None:
+        """Entries before `keeps_from` get only a tenth of the room."""
+        self.entries: list[Entry] = []
+        self.outputs: list[Entry] = []
+        self.by_slot: dict[int, Entry] = {}
+        """Those of a program's own slots, outside its loops and branches."""
+        self.keeps_from = keeps_from
+        self.has_dataflow = True
+        """Without it, an entry's sources are all that it may have been made from."""
+        self.remarks: list[str] = []
+        """What it has had to leave out."""
+        self._room = size_setting(VARIABLE, "1GiB") // 2
+        self._early_room = self._room // 10
+
+    def add(self, entry: Entry, is_free: bool = False) -> Entry:
+        """If it `is_free`, somebody else holds its memory anyway."""
+        entry.number = len(self.entries)
+        self.entries.append(entry)
+        for source in dict.fromkeys(entry.sources):
+            source.users.append(entry)
+        cost = 0 if is_free or not entry.has_numbers else entry.array.nbytes
+        is_early = entry.number < self.keeps_from
+        if cost <= max(self._early_room if is_early else self._room, _ALWAYS_KEPT_BYTES):
+            self._room -= cost
+            self._early_room -= cost * is_early
+        else:
+            _ = entry.fingerprint
+            entry.array = None
+        return entry
+
+    def given(self, path: str, array: Any, is_fixed: bool = False, is_free: bool = True) -> Entry:
+        entry = Entry(path, Making.GIVEN, (), array)
+        entry.is_fixed = is_fixed
+        return self.add(entry, is_free)
+
+    def returns(self, entry: Entry, array: Any) -> None:
+        """An output is kept whatever its size."""
+        entry.array = array if entry.array is None else entry.array
+        self.outputs.append(entry)

@@ -1,0 +1,116 @@
+"""An array as plain floats that can be compared across dtypes, libraries and styles of masking."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxtui.stops.arrays import Array
+
+MASKED, _INFINITE, _NAN = -7777.0, 7777.0, 5555.0
+_MASK_BELOW, _SCORES_WITHIN = -9e3, 1e3
+_CHUNK = 1 << 15
+
+
+@functools.cache
+def epsilon_of(dtype: Any) -> float:
+    """0 for what does not round."""
+    try:
+        return float(ml_dtypes.finfo(dtype).eps)
+    except (ValueError, TypeError):
+        return 0.0
+
+
+def widened(array: Array) -> Array:
+    """In a dtype that NumPy computes with quickly, and that holds each value exactly."""
+    if array.dtype.kind in "fc" and array.itemsize >= 4:
+        return np.asarray(array)
+    return np.asarray(array, np.float64 if array.itemsize >= 4 else np.float32)
+
+
+def comparable(array: Array) -> Array:
+    """Real, finite and contiguous.
+
+    One side masks a score with -1e9 and the other with -inf, and either would drown the rest in any
+    norm. Both become `MASKED`.
+    """
+    x = widened(array)
+    if x.dtype.kind == "c":
+        x = x.real + 0.618 * x.imag
+    x = np.asarray(x, order="C")
+    if not x.size or (x.min() > _MASK_BELOW and x.max() < math.inf):
+        return x
+    with np.errstate(invalid="ignore"):
+        is_mask = x <= _MASK_BELOW
+        if epsilon_of(array.dtype) and (is_mask | (np.abs(x) < _SCORES_WITHIN)).all():
+            # With nothing beside them, large negative numbers are just that.
+            x = np.where(is_mask, -np.inf, x) if not is_mask.all() else x
+    return np.asarray(np.nan_to_num(x, nan=_NAN, posinf=_INFINITE, neginf=MASKED))
+
+
+def is_special(x: Array) -> Array:
+    """The elements of a `comparable` array that stand for no ordinary number."""
+    found: Array = (x == MASKED) | (x == _INFINITE) | (x == _NAN)
+    return found
+
+
+def inner(a: Array, b: Array) -> float:
+    """Not `np.dot`, whose threads take a thousand times as long when the cores are busy."""
+    return float(np.einsum("i,i", a, b))
+
+
+def sample_of(x: Array, count: int) -> Array:
+    """At most so many elements, from the same places in each array of this size."""
+    if x.size <= count:
+        return x.reshape(-1)
+    return x[np.unravel_index(_places(x.size, count), x.shape)]
+
+
+@functools.lru_cache(256)
+def _places(size: int, count: int) -> Array:
+    return np.sort(np.arange(count) * 2654435761 % size)
+
+
+def norms(x: Array) -> tuple[float, float]:
+    """The root mean square and the greatest magnitude, safe from overflow."""
+    flat = x.reshape(-1)
+    if not flat.size or not (peak := float(max(flat.max(), -flat.min()))):
+        return 0.0, 0.0
+    if not math.isfinite(peak):
+        return math.inf, math.inf
+    total = 0.0
+    for start in range(0, flat.size, _CHUNK):
+        part = flat[start : start + _CHUNK]
+        part = part if 1e-12 < peak < 1e12 else part.astype(np.float64) / peak
+        total += inner(part, part)
+    return math.sqrt(total / flat.size) * (1 if 1e-12 < peak < 1e12 else peak), peak
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """What no reshape or transpose changes. It finds candidates, and proves nothing."""
+
+    low: float
+    high: float
+    mean: float
+    rms: float
+    scale: float
+    """The root mean square without the masked and infinite elements."""
+    peak: float
+    variety: int
+    """The number of different values in a sample."""
+
+    @staticmethod
+    def of(x: Array) -> "Fingerprint":
+        if not x.size:
+            return Fingerprint(0, 0, 0, 0, 0, 0, 0)
+        flat = x.reshape(-1)
+        rms, peak = scale, top = norms(flat)
+        if peak >= _NAN:
+            scale, top = norms(np.where(is_special(flat), 0, flat))
+        mean = float(flat.mean(dtype=np.float64))
+        variety = len(set(sample_of(flat, 256).tolist()))
+        return Fingerprint(float(flat.min()), float(flat.max()), mean, rms, scale, top, variety)

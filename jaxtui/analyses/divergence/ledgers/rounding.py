@@ -1,0 +1,99 @@
+"""Measures how far rounding can move each value of a computation.
+
+Beside the real run go a few shadows, in which every inexact result is rounded a little differently.
+How far they have strayed at a value is its `Noise`: the dtypes and the computation's own
+sensitivity, with no rule for any operation. This is known as stochastic arithmetic.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxtui.analyses.divergence.ledgers.numbers import (
+    comparable,
+    epsilon_of,
+    is_special,
+    norms,
+    widened,
+)
+from jaxtui.stops.arrays import Array
+
+SHADOWS = 3
+_SALTS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
+_FEW = 32
+_EXACT_BITS = {4: 0x3FF, 8: 0xFFFFFFFFFF}
+_LEANS = (6, -6, 3)
+
+
+@dataclass(frozen=True, slots=True)
+class Noise:
+    """How far rounding moves a value's elements."""
+
+    rms: float = 0.0
+    peak: float = 0.0
+    is_brittle: bool = False
+    """Rounding decides whether an element is finite."""
+
+
+def noise_of(real: Array, shadows: Sequence[Array]) -> Noise:
+    x, squares, peak, is_brittle = comparable(real), 0.0, 0.0, False
+    for shadow in shadows:
+        y = comparable(shadow)
+        with np.errstate(all="ignore"):
+            gap = np.asarray(y - x)
+        rms, top = norms(gap)
+        if top > 1e3 and (flipped := is_special(x) != is_special(y)).any():
+            is_brittle = True
+            rms, top = norms(np.where(flipped, np.where(is_special(x), y, x), gap))
+        squares, peak = math.hypot(squares, rms), max(peak, top)
+    return Noise(squares / math.sqrt(len(shadows)), peak, is_brittle)
+
+
+def of_a_sum(terms: int, dtype: np.dtype[np.generic]) -> float:
+    """The strength for a sum, whose order is anybody's choice. Narrow ones are added in float32."""
+    return 1.0 if epsilon_of(dtype) > 1e-4 else 1 + math.sqrt(min(terms, 1 << 14)) / 8
+
+
+def jittered(array: Array, shadow: int, strength: float = 1.0) -> Array:
+    """As another rounding might have left it. Equal elements stay equal, as they really would."""
+    epsilon = epsilon_of(array.dtype)
+    if not epsilon or not array.size:
+        return array
+    if array.dtype.kind == "c":
+        parts = (jittered(part, shadow, strength) for part in (array.real, array.imag))
+        return np.asarray(next(parts) + 1j * next(parts), array.dtype)
+    x = np.ascontiguousarray(widened(array)).reshape(-1)
+    bits = x.view(f"u{x.itemsize}")
+    # A number with few digits has most likely not been rounded, and may be compared or floored.
+    if array.itemsize >= 4:
+        is_inexact = (bits & _EXACT_BITS[x.itemsize]) != 0
+    else:
+        is_inexact = np.bool_((x != np.rint(x)).any() or norms(x)[1] > 1 / epsilon)
+    if not is_inexact.any():
+        return array
+    mixed = ((bits << 1) >> (1 + 16 * (x.itemsize == 8))).astype(np.uint32) ^ bits.astype(np.uint16)
+    mixed *= np.uint32(_SALTS[shadow])
+    mixed ^= mixed >> 15
+    mixed *= np.uint32(_SALTS[shadow - 1])
+    # A few elements have to stray further, or all their shadows might happen to stand still.
+    reach = (0.75 if x.size > _FEW else 1.5 if array.itemsize < 4 else 4.0) * strength * epsilon
+    with np.errstate(all="ignore"):
+        step = mixed.view(np.int32).astype(x.dtype) * x.dtype.type(reach / 2**31)
+        moved = (x + x * step).astype(array.dtype, copy=False)
+        keeps = ~(is_inexact & np.isfinite(moved))
+    np.copyto(moved, array.reshape(-1), where=keeps)
+    return np.reshape(moved, array.shape)
+
+
+def leaning(real: Array, shadow: Array, which: int) -> Array:
+    """A shadow's operand for a decision, pushed further so that every close call flips in one.
+
+    A single ReLU that flips among a million changes a gradient by far more than rounding.
+    """
+    if not 0 < epsilon_of(real.dtype) < 1e-4:
+        return shadow
+    with np.errstate(all="ignore"):
+        pushed = real + (shadow - real) * real.dtype.type(_LEANS[which])
+    return np.asarray(np.where(np.isfinite(pushed), pushed, shadow))

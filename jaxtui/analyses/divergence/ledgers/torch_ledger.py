@@ -1,0 +1,257 @@
+"""Hears of each operation that PyTorch runs, and writes its ledger.
+
+Tensors change in place and through their views, so what is known is kept for each storage.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger, Making
+from jaxtui.analyses.divergence.ledgers.rounding import SHADOWS, jittered, noise_of, of_a_sum
+from jaxtui.analyses.divergence.ledgers.torch_tensors import (
+    Places,
+    TorchOp,
+    as_numpy,
+    as_tensor,
+    is_plain,
+)
+from jaxtui.base import progress
+
+_FUSED = {
+    "addmm", "baddbmm", "native_layer_norm", "native_group_norm", "_fused_rms_norm", "gelu", "silu",
+    "_softmax", "_safe_softmax", "_log_softmax", "_scaled_dot_product_flash_attention_for_cpu",
+    "_native_batch_norm_legit_no_training",
+}  # fmt: skip
+"""A port writes these out over several lines, which need values to be held against."""
+_COPIES = {"_to_copy", "clone", "_unsafe_view", "convert_element_type", "contiguous"}
+_MOVES = {
+    "cat", "stack", "embedding", "index", "index_select", "gather", "flip", "roll", "repeat",
+    "constant_pad_nd", "copy_", "index_put_", "index_copy_",
+}  # fmt: skip
+_EXACT = _MOVES | {
+    "clone", "_unsafe_view", "where", "masked_fill", "masked_fill_", "neg", "abs", "relu", "relu_",
+    "max", "min", "amax", "amin", "maximum", "minimum", "clamp", "sort", "topk", "tril", "triu",
+    "max_pool2d_with_indices", "threshold_backward",
+}  # fmt: skip
+_SUMS = {"mm", "bmm", "mv", "dot", "convolution", "sum", "mean", "var", "var_mean", "cumsum"}
+
+
+def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+    changed = (one for one in func._schema.arguments if one.alias_info and one.alias_info.is_write)
+    return [x for one in changed for x in tree_leaves(given.get(one.name)) if is_plain(x)]
+
+
+class Undoing(TorchDispatchMode):  # type: ignore[misc]
+    """Keeps what is overwritten in the tensors that were there before, to put it back."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        super().__init__()
+        self._held = {x.untyped_storage().data_ptr() for x in tensors}
+        self._saved: dict[int, tuple[Any, Any]] = {}
+        # Batch normalization updates its statistics without declaring so.
+        for tensor in tensors:
+            if not isinstance(tensor, torch.nn.Parameter) and tensor.dim() == 1:
+                self.save(tensor)
+
+    def save(self, tensor: Any) -> None:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in self._held and storage.data_ptr() not in self._saved:
+            self._saved[storage.data_ptr()] = storage, storage.clone()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in written_by(func, args, kwargs or {}):
+            self.save(tensor)
+        return func(*args, **(kwargs or {}))
+
+    def undo(self) -> None:
+        for storage, contents in self._saved.values():
+            if storage.nbytes() != contents.nbytes():
+                storage.resize_(contents.nbytes())
+            storage.copy_(contents)
+
+
+@dataclass(eq=False)
+class _Stored:
+    """What is known of one storage."""
+
+    latest: Entry
+    views: dict[object, Entry] = field(default_factory=dict)
+    shadows: list[Any] = field(default_factory=list)
+    """Each is the whole storage, as a flat tensor."""
+
+
+def _geometry(tensor: Any) -> tuple[Any, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+
+
+def _whole(tensor: Any) -> Any:
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.element_size()], [1], 0)
+
+
+class TorchWriter(TorchDispatchMode):  # type: ignore[misc]
+    """The reference runs as ever inside this. Its ledger is written on the side."""
+
+    def __init__(
+        self, ledger: Ledger, places: Places, path_of: Callable[[Any], str], undoing: Undoing
+    ) -> None:
+        super().__init__()
+        self._undoing = undoing
+        self._ledger, self._places, self._path_of = ledger, places, path_of
+        self._stored = WeakIdKeyDictionary()
+        self._fused: TorchOp | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:  # Without autograd, nothing has opened it yet.
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        progress.tick()
+        place = self._fused or self._places.here(name)
+        operands = [x for x in tree_leaves((args, kwargs)) if is_plain(x)]
+        is_like = name.endswith("_like") or name.startswith("new_")
+        sources = () if is_like else tuple(self.entry_of(x, place) for x in operands)
+        if func.is_view:
+            result = func(*args, **kwargs)
+            for tensor in filter(is_plain, tree_leaves(result)):
+                self.entry_of(tensor, place, name, sources[0] if sources else None)
+            return result
+        parts = self._in_parts(func, args, kwargs, place) if name in _FUSED else []
+        written = written_by(func, args, kwargs)
+        for tensor in written:
+            self._undoing.save(tensor)
+        runs = [] if parts or is_like else self._shadow_runs(func, args, kwargs, written)
+        result = func(*args, **kwargs)
+        for at, tensor in enumerate([*tree_leaves(result), *written]):
+            is_repeat = at >= len(tree_leaves(result)) and any(
+                tensor is x for x in tree_leaves(result)
+            )
+            if not is_plain(tensor) or is_repeat:
+                continue
+            part: Any = parts[at] if at < len(parts) else None
+            if is_plain(part) and part.shape == tensor.shape:
+                shadows = [self._shadow(part, which) for which in range(SHADOWS)]
+                self._write(name, tensor, (*sources, self.entry_of(part, place)), shadows, place)
+            else:
+                shadows = [run[at] for run in runs if at < len(run)]
+                self._write(name, tensor, sources, _rounded(name, tensor, operands, shadows), place)
+        return result
+
+    def entry_of(
+        self, tensor: Any, place: TorchOp | None, name: str = "view", source: Entry | None = None
+    ) -> Entry:
+        storage, key = tensor.untyped_storage(), (_geometry(tensor), tensor.dtype)
+        if (stored := self._stored.get(storage)) is None:
+            path = self._path_of(tensor) or self._places.weights.get(tensor.data_ptr(), "")
+            is_number = tensor.numel() == 1 and not path
+            entry = self._ledger.given(path, as_numpy(tensor), is_number, tensor.is_cpu)
+            stored = self._stored[storage] = _Stored(entry, {key: entry})
+        if key not in stored.views:
+            is_free = stored.latest.making is Making.GIVEN and tensor.is_cpu
+            array = as_numpy(tensor) if is_free else np.array(as_numpy(tensor), order="C")
+            entry = Entry(name, Making.VIEWED, (source or stored.latest,), array, maker=place)
+            self._measure(entry, tensor)
+            stored.views[key] = self._ledger.add(entry, is_free)
+        return stored.views[key]  # type: ignore[no-any-return]
+
+    def _write(
+        self, name: str, tensor: Any, sources: tuple[Entry, ...], shadows: list[Any], place: TorchOp
+    ) -> None:
+        making = Making.MOVED if name in _MOVES else Making.COMPUTED
+        making = Making.VIEWED if name in _COPIES and len(sources) == 1 else making
+        storage = tensor.untyped_storage()
+        before = self._stored.get(storage)
+        if before and before.latest not in sources:  # The rest of the storage is as it was.
+            sources = (*sources, before.latest)
+        entry = Entry(name, making, sources, np.array(as_numpy(tensor), order="C"), maker=place)
+        stored = _Stored(entry, {(_geometry(tensor), tensor.dtype): entry})
+        stored.shadows = before.shadows if before else []
+        shadows = [x for x in shadows if is_plain(x) and x.shape == tensor.shape]
+        if stored.shadows and stored.shadows[0].shape != _whole(tensor).shape:
+            stored.shadows = []
+        if len(shadows) == SHADOWS or stored.shadows:
+            stored.shadows = stored.shadows or [_whole(tensor).clone() for _ in range(SHADOWS)]
+            for flat, shadow in zip(stored.shadows, [*shadows, *[tensor] * SHADOWS], strict=False):
+                with contextlib.suppress(RuntimeError):  # Its elements overlap.
+                    flat.as_strided(*_geometry(tensor)).copy_(shadow)
+        self._stored[storage] = stored
+        self._measure(entry, tensor)
+        self._ledger.add(entry)
+
+    def _measure(self, entry: Entry, tensor: Any) -> None:
+        if entry.has_numbers and self._shadow(tensor, 0) is not tensor:
+            shadows = [as_numpy(self._shadow(tensor, which)) for which in range(SHADOWS)]
+            entry.noise = noise_of(entry.array, shadows)
+
+    def _shadow(self, tensor: Any, which: int) -> Any:
+        stored = self._stored.get(tensor.untyped_storage()) if is_plain(tensor) else None
+        if not (stored and stored.shadows and stored.shadows[which].dtype == tensor.dtype):
+            return tensor
+        return stored.shadows[which].as_strided(*_geometry(tensor))
+
+    def _shadow_runs(
+        self, func: Any, args: Any, kwargs: Any, written: list[Any]
+    ) -> list[list[Any]]:
+        """The results on each shadow's operands. None at all if they would be the real ones."""
+        operands = [x for x in tree_leaves((args, kwargs)) if is_plain(x)]
+        floats = [x for x in operands if x.is_floating_point() and x.element_size() >= 4]
+        is_sum = func.overloadpacket.__name__ in _SUMS
+        shaken = min(floats, key=torch.numel, default=None) if is_sum else None
+        is_touched = shaken is not None or any(self._shadow(x, 0) is not x for x in operands)
+        if not is_touched or torch.Tag.nondeterministic_seeded in func.tags:
+            return []
+        runs = []
+        for which in range(SHADOWS):
+            changed = {id(x): self._shadow(x, which).clone() for x in written}
+
+            def operand(tensor: Any, which: int = which, changed: Any = changed) -> Any:
+                shadow = changed.get(id(tensor), self._shadow(tensor, which))
+                return _jittered(shadow, which, _strength(tensor)) if tensor is shaken else shadow
+
+            given, named = tree_map_only(torch.Tensor, operand, (args, kwargs))
+            try:
+                runs.append([*tree_leaves(func(*given, **named)), *changed.values()])
+            except (RuntimeError, IndexError):  # A shadow's index may be out of range.
+                return []
+        return runs
+
+    def _in_parts(self, func: Any, args: Any, kwargs: Any, place: TorchOp) -> list[Any]:
+        """Run PyTorch's own decomposition of it too, for the values in between."""
+        outer, self._fused = self._fused, place
+        try:
+            with self:
+                if func is torch.ops.aten.addmm.default and not kwargs:  # It would multiply by 1.
+                    return [torch.mm(*args[1:]) + args[0]]
+                return list(tree_leaves(decomposition_table[func](*args, **kwargs)))
+        except Exception:  # noqa: BLE001  # There is none, or not for these arguments.
+            return []
+        finally:
+            self._fused = outer
+
+
+def _strength(operand: Any) -> float:
+    return of_a_sum(max(operand.shape, default=1), as_numpy(operand.new_empty(0)).dtype)
+
+
+def _jittered(tensor: Any, which: int, strength: float) -> Any:
+    return as_tensor(jittered(as_numpy(tensor), which, strength), tensor.device)
+
+
+def _rounded(name: str, result: Any, operands: Sequence[Any], shadows: list[Any]) -> list[Any]:
+    """The shadows of a result, with this operation's own rounding."""
+    if name in _EXACT or not (result.is_floating_point() or result.is_complex()):
+        return shadows
+    if name in _COPIES and operands[0].element_size() <= result.element_size():
+        return shadows
+    strength = min(map(_strength, operands), default=1.0) if name in _SUMS else 1.0
+    return [_jittered(x, which, strength) for which, x in enumerate(shadows or [result] * SHADOWS)]

@@ -1,0 +1,104 @@
+"""How far two arrays are apart, and how far rounding allows them to be."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry
+from jaxtui.analyses.divergence.ledgers.numbers import (
+    MASKED,
+    comparable,
+    inner,
+    is_special,
+    norms,
+    sample_of,
+    widened,
+)
+from jaxtui.stops.arrays import Array
+
+_DEVIATIONS = 4
+"""A correct rewrite stays within one, so this leaves a margin for a poor estimate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """The difference between two values that is no finding."""
+
+    rms: float
+    peak: float
+    scale: float
+    is_brittle: bool = False
+
+    @staticmethod
+    def between(ours: Entry, theirs: Entry, tolerance: float | None = None) -> "Allowance":
+        """One may be a part of the other."""
+        small = min(ours, theirs, key=lambda entry: entry.size)
+        scale, top = small.fingerprint.scale, small.fingerprint.peak
+        epsilon = max(ours.epsilon, theirs.epsilon) / 2
+        # The norm of a few elements is a rough measure.
+        margin = _DEVIATIONS * (1 + 2 / math.sqrt(small.size))
+        rms = margin * max(math.hypot(ours.noise.rms, theirs.noise.rms), epsilon * scale / 2)
+        peak = 1.5 * margin * max(math.hypot(ours.noise.peak, theirs.noise.peak), epsilon * top)
+        if tolerance is not None:
+            rms, peak = max(rms, tolerance * scale), max(peak, 8 * tolerance * top)
+        return Allowance(rms, peak, scale, ours.noise.is_brittle or theirs.noise.is_brittle)
+
+    @property
+    def relative(self) -> float:
+        return self.rms / self.scale if self.scale else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """The difference between two `comparable` arrays of one shape."""
+
+    error: float
+    """Its root mean square, relative to that of the values. It is inf if only one is finite."""
+    excess: float
+    """Up to 1 is within the allowance."""
+
+    @staticmethod
+    def between(ours: Array, theirs: Array, allowance: Allowance) -> "Gap":
+        with np.errstate(all="ignore"):
+            difference = np.asarray(ours - theirs)
+        rms, peak = norms(difference)
+        if not peak:
+            return Gap(0.0, 0.0)
+        if peak > 1e3 and (flipped := is_special(ours) != is_special(theirs)).any():
+            if not allowance.is_brittle:
+                return Gap(math.inf, math.inf)
+            rest = Gap.between(np.where(flipped, theirs, ours), theirs, allowance)
+            return Gap(math.inf, rest.excess)
+        scale = norms(np.where(is_special(theirs), 0, theirs))[0] or allowance.scale
+        excess = max(_ratio(rms, allowance.rms), _ratio(peak, allowance.peak))
+        return Gap(_ratio(rms, scale), excess)
+
+
+def gap_of_results(ours: Array, theirs: Array, allowance: Allowance) -> Gap:
+    """In an output, what looks like a mask may be the answer, and so is compared too."""
+    a, b = comparable(ours), comparable(theirs)
+    gap = Gap.between(a, b, allowance)
+    if (masked := (a == MASKED) & (b == MASKED)).any():
+        x, y = (widened(array)[masked].real.astype(np.float64) for array in (ours, theirs))
+        with np.errstate(all="ignore"):
+            error = float(np.where(x == y, 0, np.nan_to_num(abs(x / y - 1), nan=1)).max())
+        if error > max(allowance.relative * 8, 1e-5):
+            return Gap(max(gap.error, error), math.inf)
+    return gap
+
+
+def _ratio(size: float, unit: float) -> float:
+    return size / unit if unit else math.inf
+
+
+def likeness(ours: Array, theirs: Array) -> float:
+    """The size of their correlation: 1 if one is a multiple of the other plus a constant."""
+    a, b = (sample_of(x, 2048).astype(np.float64) for x in (ours, theirs))
+    ordinary = ~(is_special(a) | is_special(b))
+    if ordinary.sum() < 3:
+        return 0.0
+    with np.errstate(all="ignore"):
+        a, b = (x[ordinary] - x[ordinary].mean() for x in (a, b))
+        product = math.sqrt(inner(a, a)) * math.sqrt(inner(b, b))
+        return abs(inner(a, b)) / product if 0 < product < math.inf else 0.0

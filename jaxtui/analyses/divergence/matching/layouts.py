@@ -1,0 +1,155 @@
+"""Finds how one array lies in another: reshaped, transposed, or as a slice."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.summary import Index, unravel
+
+_MAX_TRANSPOSES = 24
+_MAX_STARTS = 6
+_MAX_READINGS = 12
+_Axes = tuple[tuple[int, int], ...]
+"""A length and a stride for each."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Where the elements of a small array are, in index order, in a contiguous large one."""
+
+    offset: int
+    axes: _Axes
+
+    def view(self, large: Array) -> Array:
+        flat = large.reshape(-1)[self.offset :]
+        strides = [stride * large.itemsize for _, stride in self.axes]
+        return as_strided(flat, [length for length, _ in self.axes], strides)
+
+    def read(self, large: Array, shape: Index) -> Array:
+        return self.view(large).reshape(shape)
+
+    def write(self, large: Array, small: Array) -> None:
+        view = self.view(large)
+        view[...] = small.reshape(view.shape)
+
+    @property
+    def keeps_order(self) -> bool:
+        lengths = tuple(length for length, _ in self.axes)
+        return self.offset == 0 and self.axes == _axes_of(lengths)
+
+
+def lengths_of(shape: Index) -> Index:
+    """What a transpose keeps."""
+    return tuple(sorted(length for length in shape if length > 1))
+
+
+def _axes_of(shape: Index) -> _Axes:
+    return tuple((n, math.prod(shape[axis + 1 :])) for axis, n in enumerate(shape) if n > 1)
+
+
+def in_order(shape: Index) -> Layout:
+    return Layout(0, _axes_of(shape))
+
+
+@functools.lru_cache(4096)
+def alignments(small: Index, large: Index) -> tuple[tuple[_Axes, _Axes], ...]:
+    """Each way to give every axis of one an axis of its length in the other, and the axes left."""
+    wanted, axes = [length for length in small if length > 1], _axes_of(large)
+    choices = [[axis for axis in axes if axis[0] == length] for length in wanted]
+    distinct = (one for one in itertools.product(*choices) if len(set(one)) == len(one))
+    return tuple(
+        (chosen, tuple(axis for axis in axes if axis not in chosen))
+        for chosen in itertools.islice(distinct, _MAX_TRANSPOSES)
+    )
+
+
+def transposes(small: Index, large: Index) -> list[Layout]:
+    """Those that need no reshape. The arrays have the same size."""
+    return [Layout(0, axes) for axes, left in alignments(small, large) if not left]
+
+
+def landmark_of(x: Array) -> int:
+    """The position of an element whose value no other is near."""
+    flat = x.reshape(-1)
+    if flat.size > 1 << 16:
+        return int(np.abs(flat).argmax())
+    order = np.argsort(flat)
+    with np.errstate(all="ignore"):
+        gaps = np.concatenate([[np.inf], np.diff(flat[order]), [np.inf]])
+    return int(order[np.minimum(gaps[:-1], gaps[1:]).argmax()])
+
+
+def searched(small: Array, landmark: int, large: Array, slack: float) -> Iterator[Layout]:
+    """Layouts that fit along each axis through the landmark, whatever reshapes lie between.
+
+    The caller is to confirm one on all the elements.
+    """
+    flat, index = large.reshape(-1), unravel(landmark, small.shape)
+    with np.errstate(all="ignore"):
+        distances = np.abs(flat - small[index])
+    near = np.flatnonzero(distances <= slack)
+    strides = _strides_in(large.shape)
+    for start in near[np.argsort(distances[near])[:_MAX_STARTS]].tolist():
+        readings = []
+        for axis, at in enumerate(index):
+            through: Any = *index[:axis], slice(None), *index[axis + 1 :]
+            readings.append(_readings(small[through], at, flat, start, strides, slack))
+            if not readings[-1]:
+                break
+        for chosen in itertools.islice(itertools.product(*readings), _MAX_READINGS):
+            axes = tuple(axis for reading in chosen for axis in reading)
+            within = unravel(landmark, tuple(length for length, _ in axes))
+            offset = start - sum(at * stride for at, (_, stride) in zip(within, axes, strict=True))
+            end = offset + sum((length - 1) * stride for length, stride in axes)
+            if offset >= 0 and end < flat.size and len({s for _, s in axes}) == len(axes):
+                yield Layout(offset, axes)
+
+
+def _readings(
+    fibre: Array, at: int, flat: Array, start: int, strides: Array, slack: float
+) -> list[_Axes]:
+    """The ways in which one axis can run through `start`: as one axis, or split into several."""
+    if (length := len(fibre)) == 1:
+        return [()]
+    if fitting := _strides_that_fit(fibre, at, flat, start, strides, slack):
+        return [((length, stride),) for stride in fitting]
+    for inner in _divisors(length)[-2:0:-1]:
+        first = at - at % inner
+        part = fibre[first : first + inner]
+        if fitting := _strides_that_fit(part, at % inner, flat, start, strides, slack):
+            rest = _readings(fibre[at % inner :: inner], at // inner, flat, start, strides, slack)
+            if rest:
+                return [(*outer, (inner, fitting[0])) for outer in rest]
+    return []
+
+
+def _strides_that_fit(
+    fibre: Array, at: int, flat: Array, start: int, strides: Array, slack: float
+) -> list[int]:
+    """The best first."""
+    length = len(fibre)
+    strides = strides[(at * strides <= start) & (start + (length - 1 - at) * strides < flat.size)]
+    probes = np.arange(length) if length <= 32 else np.arange(32) * (length - 1) // 31
+    with np.errstate(all="ignore"):
+        gaps = np.abs(flat[start + (probes - at) * strides[:, None]] - fibre[probes]).max(axis=1)
+    return [int(strides[i]) for i in np.argsort(gaps)[:3] if gaps[i] <= slack]
+
+
+@functools.lru_cache(4096)
+def _strides_in(shape: Index) -> Array:
+    """Those that an axis can have, once the array is reshaped."""
+    found = {stride * part for length, stride in _axes_of(shape) for part in _divisors(length)}
+    return np.array(sorted(found | set(_divisors(math.prod(shape))[:256])))
+
+
+@functools.lru_cache(4096)
+def _divisors(number: int) -> list[int]:
+    low = [part for part in range(1, math.isqrt(number) + 1) if number % part == 0]
+    return sorted({*low, *(number // part for part in low)})

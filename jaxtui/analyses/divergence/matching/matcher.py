@@ -1,0 +1,265 @@
+"""Says which of our values the reference has too.
+
+An index of fingerprints finds values of the same size anywhere. Slices and stacks are looked for
+only among the values that follow from what has matched so far, which keeps the work near linear.
+"""
+
+import bisect
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger, Making
+from jaxtui.analyses.divergence.ledgers.numbers import sample_of
+from jaxtui.analyses.divergence.matching import layouts
+from jaxtui.analyses.divergence.matching.gaps import Allowance, Gap
+from jaxtui.analyses.divergence.matching.layouts import Layout
+from jaxtui.base import progress
+from jaxtui.stops.arrays import Array
+
+MAX_DISTANCE = 40
+"""So many operations after the last match, only whole values are looked for."""
+_NEIGHBOURS = 120
+_MAX_LEADS = 48
+_MAX_CANDIDATES = 12
+_MAX_RELATIVE = 0.5
+"""With a greater allowance anything would match."""
+_PROOF_BITS, _PART_BITS = 16, 48
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """Our value, or a share of it, is in these values of the reference."""
+
+    partners: tuple[Entry, ...]
+    gap: Gap
+    allowed: float
+    is_proof: bool
+    """It is whole, and too rich to be chance. What led to it can then be trusted."""
+    is_exact_form: bool = False
+    """The reference has it with the same axes, so that no reshape or slice can be wrong."""
+    layout: Layout | None = None
+    """Of ours in its one partner. None for a stack, and if the arrays were not kept."""
+
+
+class Matcher:
+    """Matches all our entries when it is made, and others on request."""
+
+    def __init__(self, ours: Ledger, theirs: Ledger, tolerance: float | None) -> None:
+        self.ours, self.theirs, self.tolerance = ours, theirs, tolerance
+        self.matches: dict[Entry, Match] = {}
+        self.leads: dict[Entry, tuple[Entry, ...]] = {}
+        """For each of ours, the reference's values that its nearest matched sources are."""
+        self.before: dict[Entry, tuple[Entry, ...]] = {}
+        """The same, even for one that has a match of its own."""
+        self.distance: dict[Entry, int] = {}
+        """How many operations it is from those, at most."""
+        self._sorted = functools.lru_cache(256)(lambda entry: np.sort(entry.numbers, axis=None))
+        self._landmark = functools.lru_cache(256)(lambda entry: layouts.landmark_of(entry.numbers))
+        self.neighbours = functools.lru_cache(64)(self._neighbours)
+        self._by_size: defaultdict[int, list[Entry]] = defaultdict(list)
+        for entry in theirs.entries:
+            self._by_size[entry.size] += [entry] * entry.has_numbers
+        self._index = functools.cache(self._index_for)
+        progress.stage("matching their values", len(ours.entries))
+        for entry in ours.entries:
+            progress.tick()
+            self._visit(entry)
+        self.taken = {partner for match in self.matches.values() for partner in match.partners}
+
+    def of_size(self, size: int) -> list[Entry]:
+        return self._by_size.get(size, [])
+
+    def allowance(self, ours: Entry, theirs: Entry) -> Allowance:
+        return Allowance.between(ours, theirs, self.tolerance)
+
+    def _visit(self, entry: Entry) -> None:
+        inherited = {lead: None for source in entry.sources for lead in self.leads[source]}
+        leads = tuple(sorted(inherited, key=lambda lead: -lead.number)[:_MAX_LEADS])
+        self.before[entry] = leads
+        distances = [self.distance[source] for source in entry.sources if not source.is_fixed]
+        distance = (max if self.ours.has_dataflow else min)(distances, default=0)
+        is_derived = entry.making in (Making.GIVEN, Making.VIEWED)
+        has_parts = not is_derived and distance < MAX_DISTANCE and not entry.is_fixed
+        if match := self.find(entry, leads if has_parts else None):
+            self.matches[entry] = match
+        if match and (match.is_proof or not match.is_exact_form):
+            # A view may have matched early, and the reference goes on from its own.
+            leads, distance = match.partners[:_MAX_LEADS], 0
+        else:
+            distance += not is_derived
+        self.leads[entry], self.distance[entry] = leads, distance
+
+    def find(self, entry: Entry, leads: tuple[Entry, ...] | None) -> Match | None:
+        """Without `leads`, only a value of the same size will do."""
+        if not entry.has_numbers or (entry.is_fixed and entry.size == 1):
+            return None
+        if match := self._whole(entry):
+            return match
+        return None if leads is None else self.in_parts(entry, self.neighbours(leads))
+
+    def near(self, entry: Entry) -> list[Entry]:
+        """The reference's values that may be what this one was meant to be."""
+        return self.neighbours(self.before[entry])
+
+    def _neighbours(self, leads: tuple[Entry, ...]) -> list[Entry]:
+        """What the reference computes next from these, nearest first."""
+        if not self.theirs.has_dataflow:
+            first = min((lead.number for lead in leads if lead.sources), default=0)
+            computed = (x for x in self.theirs.entries[first:] if x.sources)
+            return [x for x, _ in zip(computed, range(_NEIGHBOURS), strict=False)]
+        found = dict.fromkeys(leads)
+        for lead in leads:  # It may go on from another view of the same value.
+            while lead.making is Making.VIEWED and lead.sources[0] not in found:
+                found[lead := lead.sources[0]] = None
+        # Or from an earlier one, as a variance does if it is not made of our centred values.
+        computed = (x for entry in list(found) for x in entry.sources if x.sources)
+        found.update(dict.fromkeys(x for x in computed if not x.is_fixed))
+        level = list(found) or [x for x in self.theirs.entries if not (x.sources or x.is_fixed)]
+        limit = _NEIGHBOURS + 12 * len(leads)
+        while level and len(found) < limit:
+            users = (user for entry in level for user in entry.users[:limit] if user not in found)
+            level = list(dict.fromkeys(users))[:limit]
+            found.update(dict.fromkeys(level))
+        return [entry for entry in found if entry.has_numbers]
+
+    def _index_for(self, size: int) -> tuple[list[float], list[Entry], float]:
+        """By their greatest element, and the largest share by which rounding may move that."""
+        entries = sorted(self.of_size(size), key=lambda entry: entry.fingerprint.high)
+        reaches = (self.allowance(x, x).peak / (x.fingerprint.peak or 1) for x in entries)
+        reach = max((reach for reach in reaches if reach < _MAX_RELATIVE), default=0.0)
+        return [entry.fingerprint.high for entry in entries], entries, reach
+
+    def _whole(self, entry: Entry) -> Match | None:
+        if not self.of_size(entry.size):
+            return None
+        highs, entries, reach = self._index(entry.size)
+        own = entry.fingerprint
+        slack = self.allowance(entry, entry).peak + 2 * reach * own.peak
+        start, end = (
+            bisect.bisect_left(highs, own.high - slack),
+            bisect.bisect(highs, own.high + slack),
+        )
+        # Constants and masks come by the thousand, and any few of them will do.
+        end = min(end, start + 8 * _MAX_CANDIDATES) if own.variety <= 2 else end
+        alike = [other for other in entries[start:end] if self._is_alike(entry, other)]
+        lengths = layouts.lengths_of(entry.shape)
+        alike.sort(key=lambda x: (layouts.lengths_of(x.shape) != lengths, x.shape != entry.shape))
+        best = None
+        for other in alike[:_MAX_CANDIDATES]:
+            match = self._confirmed(entry, other)
+            if match and match.is_exact_form and match.gap.excess < 0.5:
+                return match
+            if match and (not best or _rank(match) < _rank(best)):
+                best = match
+        return best
+
+    def _is_alike(self, entry: Entry, other: Entry) -> bool:
+        a, b, allowance = entry.fingerprint, other.fingerprint, self.allowance(entry, other)
+        # The sums behind a fingerprint round too.
+        slack = allowance.rms + 1e-5 * a.rms
+        return (
+            allowance.relative < _MAX_RELATIVE
+            and max(abs(a.low - b.low), abs(a.high - b.high)) <= allowance.peak
+            and max(abs(a.mean - b.mean), abs(a.rms - b.rms)) <= slack
+        )
+
+    def _confirmed(self, entry: Entry, other: Entry) -> Match | None:
+        allowance = self.allowance(entry, other)
+        is_rich = not entry.is_fixed and _bits(entry, allowance) >= _PROOF_BITS
+        if entry.array is None or other.array is None:
+            error = abs(entry.fingerprint.rms - other.fingerprint.rms) / (allowance.scale or 1)
+            return Match((other,), Gap(error, 0.0), allowance.relative, is_rich, True)
+        ours, theirs = entry.numbers, other.numbers
+        same_axes = layouts.transposes(entry.shape, other.shape)
+        plain = layouts.in_order(entry.shape)
+        tried: Iterable[Layout]
+        if not is_rich and entry.fingerprint.variety <= 2:  # A mask's transpose is another mask.
+            same_axes = tried = [plain]
+        else:
+            tried = itertools.chain(same_axes, [plain], self._searched(entry, theirs, allowance))
+        for layout in tried:
+            if gap := _agreement(ours, theirs, layout, allowance):
+                is_exact = layout in same_axes
+                return Match((other,), gap, allowance.relative, is_rich, is_exact, layout)
+        return None
+
+    def _searched(self, small: Entry, large: Array, allowance: Allowance) -> Iterator[Layout]:
+        yield from layouts.searched(small.numbers, self._landmark(small), large, allowance.peak)
+
+    def in_parts(self, entry: Entry, others: Sequence[Entry]) -> Match | None:
+        """As a slice of one of these, or as a stack of some."""
+        if entry.array is None:
+            return None
+        for other in others:
+            if other.size > entry.size and (found := self._inside(entry, other, entry, other)):
+                layout, gap, allowance = found
+                return Match((other,), gap, allowance.relative, True, layout=layout)
+        covered: Array | None = None
+        parts: dict[Entry, tuple[Gap, float]] = {}
+        for other in others:
+            is_new = other.size < entry.size <= other.size * 4096 and other not in parts
+            if not is_new or not (found := self._inside(other, entry, entry, other)):
+                continue
+            covered = np.zeros(entry.size, bool) if covered is None else covered
+            if not (view := found[0].view(covered)).all():
+                view[...], parts[other] = True, (found[1], found[2].relative)
+                if covered.all():
+                    break
+        if covered is None:
+            return None
+        gap, allowed = max(parts.values(), key=lambda part: part[0].excess)
+        return Match(tuple(parts), gap, allowed, bool(covered.all()))
+
+    def _inside(
+        self, small: Entry, large: Entry, ours: Entry, theirs: Entry
+    ) -> tuple[Layout, Gap, Allowance] | None:
+        if small.array is None or large.array is None or small.is_fixed or large.is_fixed:
+            return None
+        allowance, a, b = self.allowance(ours, theirs), small.fingerprint, large.fingerprint
+        slack = allowance.peak
+        if a.low < b.low - slack or a.high > b.high + slack or allowance.relative > _MAX_RELATIVE:
+            return None
+        if _bits(small, allowance) < _PART_BITS:
+            return None
+        if large.size <= 1 << 18:
+            ordered, numbers = self._sorted(large), self._sorted(small)
+            probes = numbers[np.linspace(0, small.size - 1, 8).astype(int)]
+            after = ordered.searchsorted(probes - ordered.dtype.type(slack))
+            if (ordered[np.minimum(after, large.size - 1)] > probes + slack).any():
+                return None
+        contents = large.numbers
+        for layout in self._searched(small, contents, allowance):
+            if gap := _agreement(small.numbers, contents, layout, allowance):
+                return layout, gap, allowance
+        return None
+
+
+def _rank(match: Match) -> tuple[bool, float]:
+    return not match.is_exact_form, match.gap.excess
+
+
+def _agreement(small: Array, large: Array, layout: Layout, allowance: Allowance) -> Gap | None:
+    view = layout.view(large)
+    # Most layouts fail at once, and need not be copied.
+    if small.size > 1 << 12 and not allowance.is_brittle:
+        glimpse = sample_of(view, 64) - sample_of(small, 64)
+        if np.abs(glimpse).max() > allowance.peak:
+            return None
+    gap = Gap.between(small.reshape(view.shape), view, allowance)
+    return gap if gap.excess <= 1 else None
+
+
+def _bits(entry: Entry, allowance: Allowance) -> float:
+    """How unlikely a match by chance is."""
+    own = entry.fingerprint
+    if not entry.epsilon:
+        return 2.0 * own.variety
+    if own.variety == 1 and (entry.size > 1 or own.high == round(own.high)):
+        return 0.0
+    return own.variety * min(-math.log2(max(allowance.relative, 1e-9)), 20)

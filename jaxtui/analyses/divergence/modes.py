@@ -1,0 +1,124 @@
+"""A call as one side, and the same program in another mode as the other."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.analyses.divergence import MODES
+from jaxtui.analyses.divergence.ledgers.jax_ledger import ledger_of, platform_of
+from jaxtui.analyses.divergence.ledgers.ledger import Ledger
+from jaxtui.analyses.divergence.verdicts.parting import Incomparable, Side
+from jaxtui.base.log import warn_once
+from jaxtui.base.text import error_line
+from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir import variants
+from jaxtui.jax_internals.ir.nodes import Program, ShardMap
+from jaxtui.jax_internals.transfers import on_host
+from jaxtui.jax_internals.workbench import under_mesh, with_64_bits
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.walker.forward import run
+from jaxtui.replay.walker.machines import Machine
+from jaxtui.stops.arrays import Array
+
+
+def contents_of(array: Any) -> Array:
+    return on_host(jax.random.key_data(array) if arrays.is_key(array) else array)
+
+
+def side_of(call: Replayable, path_of: Callable[[Any], str] = lambda array: "") -> Side:
+    names = _distinct([call.output_name(at) for at in range(len(call.results))])
+    outputs = dict(zip(names, map(contents_of, call.results), strict=True))
+    return Side(call.name, outputs, functools.partial(ledger_of, call, path_of), call)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    is_distinct = len(set(names)) == len(names)
+    return names if is_distinct else [f"{name} #{at}" for at, name in enumerate(names)]
+
+
+def check_mode(mode: str) -> None:
+    assert mode in MODES
+    if mode == "cpu":
+        _cpu()
+
+
+def _cpu() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        raise Incomparable(
+            f'There is no CPU device to compare with ({error_line(error)}). Add "cpu" to'
+            " JAX_PLATFORMS."
+        ) from None
+
+
+def in_mode(ours: Side, mode: str) -> Side:
+    """It runs one operation at a time. Call this in a replay."""
+    call = ours.call
+    assert call is not None
+    name = f"{call.name} in {mode}" if mode.startswith("float") else f"{call.name}, {mode}"
+    if mode == "eager":
+        results = map(contents_of, run(call.program, call.arguments, Machine()))
+        return Side(name, dict(zip(ours.outputs, results, strict=True)), ours.ledger, mode=mode)
+    with _set_up_for(mode):
+        twin = _in_precision(call, mode) if mode.startswith("float") else _on_one_device(call, mode)
+        results = map(contents_of, run(twin.program, twin.arguments, Machine()))
+        outputs = dict(zip(ours.outputs, results, strict=True))
+
+    def write(keeps_from: int) -> Ledger:
+        with _set_up_for(mode):
+            return ledger_of(twin, keeps_from=keeps_from)
+
+    return Side(name, outputs, write, mode=mode)
+
+
+@contextlib.contextmanager
+def _set_up_for(mode: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if mode == "float64":
+            stack.enter_context(with_64_bits())
+        if mode in ("cpu", "unsharded"):
+            stack.enter_context(under_mesh(None))
+        if mode == "cpu":
+            stack.enter_context(jax.default_device(_cpu()))
+        yield
+
+
+def _in_precision(call: Replayable, mode: str) -> Replayable:
+    dtype = np.dtype(mode)
+    arguments = [variants.array_in(dtype, array) for array in call.arguments]
+    program = variants.in_precision(call.program, dtype)
+    return replace(call, program=program, arguments=arguments, results=())
+
+
+def _on_one_device(call: Replayable, mode: str) -> Replayable:
+    if mode == "cpu" and platform_of([*call.results, *call.arguments]) == "cpu":
+        warn_once('What runs on the CPU already is compared with its single operations for "cpu".')
+    elif mode == "cpu" and _has_shard_map(call.program):
+        raise Incomparable(f"{call.name} has a `shard_map`, whose mesh is not on the CPU.")
+    if _has_shard_map(call.program):
+        warn_once(
+            f"The `shard_map` in {call.name} still runs on its mesh, since its body is written for"
+            " a block. To check that, compare with a function that has none."
+        )
+
+    def place(array: Any) -> Any:
+        contents = jax.numpy.asarray(contents_of(array))
+        is_key = arrays.is_key(array)
+        return (
+            jax.random.wrap_key_data(contents, impl=jax.random.key_impl(array))
+            if is_key
+            else contents
+        )
+
+    program = variants.on_one_device(call.program, place)
+    return replace(call, program=program, arguments=list(map(place, call.arguments)), results=())
+
+
+def _has_shard_map(program: Program) -> bool:
+    return any(isinstance(op, ShardMap) for op in program.all_ops())

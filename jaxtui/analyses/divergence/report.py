@@ -1,0 +1,271 @@
+"""Makes the stop, and the `Divergence`, that tell of a parting."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxtui.analyses.divergence.lanes import differing_lanes
+from jaxtui.analyses.divergence.ledgers.jax_ledger import JaxOp
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
+from jaxtui.analyses.divergence.ledgers.numbers import comparable, is_special, widened
+from jaxtui.analyses.divergence.relocation import Relocation, on_line_of
+from jaxtui.analyses.divergence.verdicts.parting import Measure, Parting, Reason, Side
+from jaxtui.base.text import number
+from jaxtui.jax_internals.ir.nodes import Unreplayable
+from jaxtui.render.errors import point_text
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.op_stop import RESULT, SeenOp, stop_at, with_variables
+from jaxtui.replay.recording.recording import Recording
+from jaxtui.replay.walker.machines import Machine, Shards
+from jaxtui.stops.arrays import Array, HostCopy
+from jaxtui.stops.comparison import Comparison, Divergence, ErrorPoint, Whereabouts
+from jaxtui.stops.stop import Stop, StopKind
+from jaxtui.stops.summary import Index, unravel
+
+REFERENCE, DIFFERENCE = "op_ref", "op_diff"
+_MAX_POINTS = 600
+_WHY_BEFORE, _WHY_AFTER = 4, 6
+
+
+@dataclass(frozen=True, eq=False)
+class Reported:
+    """A parting, for the user and for `find_divergence`."""
+
+    stop: Stop
+    divergence: Divergence
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """Both sides' arrays at the parting, in our layout."""
+
+    ours: Array | None
+    theirs: Array | None
+
+    @staticmethod
+    def of(parting: Parting) -> "Values":
+        ours = parting.entry.array if parting.value is None else parting.value
+        return Values(ours, parting.counterpart.array if parting.counterpart else None)
+
+    @functools.cached_property
+    def difference(self) -> Array | None:
+        """0 where both are masked, or are the same NaN or inf."""
+        if self.ours is None or self.theirs is None:
+            return None
+        a, b = comparable(self.ours), comparable(self.theirs)
+        with np.errstate(all="ignore"):
+            gaps = np.asarray(widened(self.ours) - widened(self.theirs))
+        is_same = is_special(a) & (a == b)
+        return np.where(is_same, 0, gaps) if not (a == b).all() else np.nan_to_num(gaps)
+
+    @functools.cached_property
+    def index(self) -> Index:
+        if self.difference is None:
+            return ()
+        sizes = np.nan_to_num(np.abs(self.difference), nan=np.inf)
+        return unravel(int(sizes.argmax()), sizes.shape)
+
+    @property
+    def worst(self) -> str:
+        if self.ours is None or self.theirs is None or self.ours.dtype.kind == "c":
+            return ""
+        a, b = (widened(x)[self.index].item() for x in (self.ours, self.theirs))
+        digits = next((n for n in range(4, 17) if number(a, n - 1) != number(b, n - 1)), 4)
+        at = f"The most is at {list(self.index)}" if self.index else "It is"
+        return f"{at}{':' * bool(self.index)} {number(a, digits)} against {number(b, digits)}."
+
+
+def report(
+    parting: Parting,
+    ours: Side,
+    theirs: Side,
+    base: Stop,
+    with_marks: Callable[[Replayable], Replayable],
+) -> Reported:
+    """`base` is the stop at the place of the call. Call this in a replay."""
+    assert ours.call is not None
+    entry, values = parting.entry, Values.of(parting)
+    remarks = list(dict.fromkeys([*ours.ledger().remarks, *theirs.ledger().remarks]))
+    operands = [source.array for source in entry.sources[:8]]
+    for side in (ours, theirs):  # The recording needs their room.
+        side.release()
+    marked, why_unmarked = None, ""
+    try:
+        marked = None if parting.reason is Reason.INPUTS else with_marks(ours.call)
+    except Unreplayable as error:
+        why_unmarked = str(error)
+    relocation = Relocation(ours.call.program, marked.program if marked else None)
+    points = curve_of(parting)
+    base = replace(base, kind=StopKind.FINDING)
+    stop, positions = base, tuple[int | None, ...]()
+    if isinstance(entry.maker, JaxOp) and parting.reason is not Reason.INPUTS:
+        machine = _machine_of(entry.maker, values.index)
+        stop = _stop_at_op(
+            parting, values, operands, machine, marked or ours.call, relocation, base,
+            why_unmarked, list(points),
+        )  # fmt: skip
+        positions = stop.timeline.why if stop.timeline else ()
+        is_block = machine.device is not None
+        values = Values(
+            *(
+                x if x is None or not is_block else machine.local(x)
+                for x in (values.ours, values.theirs)
+            )
+        )
+    places = map(relocation.whereabouts, points)
+    curve = list(map(_point, places, points.values(), positions or [None] * len(points)))
+    blamed = list(points).index(entry) if entry in points else None
+    here = None if parting.reason is Reason.INPUTS else relocation.whereabouts(entry)
+    here = here and on_line_of(stop.place, here)
+    suspects = tuple(filter(None, map(relocation.whereabouts, parting.suspects)))
+    comparison = Comparison(here, their_line(parting), theirs.name, tuple(curve), blamed)
+    return finished(stop, parting, values, comparison, suspects, remarks)
+
+
+def without_a_stop(parting: Parting, remark: str) -> Divergence:
+    """For two dumps."""
+    values, points = Values.of(parting), curve_of(parting)
+    curve = [_point(entry.whereabouts, measure, None) for entry, measure in points.items()]
+    blamed = list(points).index(parting.entry) if parting.entry in points else None
+    rows = _rows_of_why(Comparison(None, None, "", tuple(curve), blamed))
+    place = parting.entry.whereabouts or (curve[0].where if curve else Whereabouts())
+    return Divergence(
+        place.filename, place.lineno, place.function, place.source, _reason(parting),
+        f"{parting.description} {values.worst}".strip(), None, parting.argument, values.index,
+        place.backward, place.iterations, module=place.module,
+        hint="" if parting.argument else remark, chain=tuple(map(point_text, rows)),
+        reference=their_line(parting),
+    )  # fmt: skip
+
+
+def _point(place: Whereabouts | None, measure: Measure | None, position: int | None) -> ErrorPoint:
+    error, allowed = (measure.error, measure.allowed) if measure else (None, 0.0)
+    return ErrorPoint(place or Whereabouts(), error, allowed, position)
+
+
+def _reason(parting: Parting) -> str:
+    return str(parting.reason) + (f": {parting.argument}" if parting.argument else "")
+
+
+def their_line(parting: Parting) -> Whereabouts | None:
+    if parting.counterpart is None or parting.reason is Reason.INPUTS:
+        return None
+    entry = parting.counterpart.partners[0]
+    # A cast or a reshape of it may be lines away from where it was computed.
+    return (entry if parting.entry.making is Making.VIEWED else root_of(entry)).whereabouts
+
+
+def curve_of(parting: Parting) -> dict[Entry, Measure | None]:
+    """In the program's order, with the blamed value, and not too many around it."""
+    points: dict[Entry, Measure | None] = {x: m for x, m in parting.measures.items() if x.maker}
+    for suspect in parting.suspects:
+        points.setdefault(suspect, None)
+    entry, found = parting.entry, parting.counterpart
+    if entry.maker and parting.reason is not Reason.INPUTS:
+        points[entry] = (
+            Measure(found.gap.error, found.allowance.relative) if found else points.get(entry)
+        )
+    order = sorted(points, key=lambda one: one.number)
+    middle = sum(one.number < entry.number for one in order)
+    start = max(min(middle - _MAX_POINTS // 2, len(order) - _MAX_POINTS), 0)
+    return {one: points[one] for one in order[start : start + _MAX_POINTS]}
+
+
+def _machine_of(maker: JaxOp, index: Index) -> Machine:
+    """Under `shard_map`, that of the device on which the difference is greatest."""
+    machine = maker.where.machine
+    return machine.on(index[0]) if isinstance(machine, Shards) and index else machine
+
+
+def _stop_at_op(
+    parting: Parting,
+    values: Values,
+    operands: list[Any],
+    machine: Machine,
+    call: Replayable,
+    relocation: Relocation,
+    base: Stop,
+    why_unmarked: str,
+    points: list[Entry],
+) -> Stop:
+    def seen(entry: Entry) -> SeenOp | None:
+        op = relocation.op_of(entry)
+        if op is None or not isinstance(entry.maker, JaxOp):
+            return None
+        is_inside = entry.maker.where.machine.device is not None
+        return SeenOp(op, machine if is_inside else Machine(), entry.maker.where.iterations)
+
+    def lanes(recording: Recording, position: int) -> tuple[int, ...]:
+        if values.ours is None or values.difference is None or not parting.counterpart:
+            return ()
+        ours, difference = (machine.local(x) for x in (values.ours, values.difference))
+        allowed = parting.counterpart.allowance.peak * (parting.reason is not Reason.ROUNDING)
+        return differing_lanes(ours, difference, allowed, recording, position)
+
+    maker = parting.entry.maker
+    assert isinstance(maker, JaxOp)
+    place = seen(parting.entry) or SeenOp(maker.op, machine, maker.where.iterations)
+    kept = [] if any(x is None for x in operands) or maker.op.bodies else operands
+    place = replace(place, operands=kept)
+    stop = stop_at(place, call, base, lanes, None, why_unmarked, list(map(seen, points)))
+    # In a library's function, no line of the user's is inside the call.
+    line = parting.line or parting.entry.line
+    frames = stop.frames if parting.line else stop.frames[: stop.top]
+    at = [(frame.filename, frame.lineno) for frame in frames]
+    return replace(stop, top=at.index(line)) if line in at else stop
+
+
+def finished(
+    stop: Stop,
+    parting: Parting,
+    values: Values,
+    comparison: Comparison,
+    suspects: tuple[Whereabouts, ...] = (),
+    remarks: Sequence[str] = (),
+) -> Reported:
+    """Add both values and the words to the stop at the line."""
+    named = {RESULT: values.ours, REFERENCE: values.theirs, DIFFERENCE: values.difference}
+    shown = {
+        name: HostCopy.of(np.asarray(x), False, None) for name, x in named.items() if x is not None
+    }
+    description = " ".join(filter(None, [parting.description, values.worst]))
+    reason = _reason(parting)
+    module = comparison.ours.module if comparison.ours else ""
+    rows = _rows_of_why(comparison)
+    against = ""
+    if (theirs := comparison.theirs) and theirs.place != (comparison.ours or theirs).place:
+        against = f"The reference is at {theirs.title}:  {theirs.source}".rstrip(": ")
+    timeline = stop.timeline and replace(stop.timeline, why=tuple(x.position for x in rows))
+    stop = replace(
+        with_variables(stop, shown),
+        kind=StopKind.DIVERGENCE,
+        reason=reason,
+        culprit=next(reversed(shown), None),
+        pair=(RESULT, REFERENCE) if DIFFERENCE in shown else None,
+        module=module,
+        context=(f"module {module}",) if module else (),
+        notices=tuple(filter(None, [description, against, parting.hint, *remarks, *stop.notices])),
+        why=tuple(map(point_text, rows)),
+        timeline=timeline,
+        comparison=comparison,
+    )
+    place = stop.place
+    source = (place.source.line(place.lineno) or "").strip()
+    divergence = Divergence(
+        place.filename, place.lineno, place.function, source,
+        reason, " ".join([description, *remarks]),
+        None if parting.argument else parting.entry.name, parting.argument,
+        tuple(map(int, values.index)), stop.backward, stop.iterations, stop.lane,
+        stop.device.number, module, parting.hint, stop.why, comparison.theirs, suspects,
+    )  # fmt: skip
+    return Reported(stop, divergence)
+
+
+def _rows_of_why(comparison: Comparison) -> list[ErrorPoint]:
+    """The last lines that agree, the first that do not, and the output."""
+    curve, at = comparison.curve, comparison.blamed or 0
+    around = range(max(at - _WHY_BEFORE, 0), min(at + _WHY_AFTER, len(curve)))
+    return [curve[row] for row in sorted({*around, *range(len(curve))[-1:]})]

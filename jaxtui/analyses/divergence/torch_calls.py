@@ -1,0 +1,109 @@
+"""Calls a PyTorch reference for one side. This is imported only if the program has PyTorch."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxtui.analyses.divergence.ledgers.ledger import Ledger
+from jaxtui.analyses.divergence.ledgers.torch_ledger import TorchWriter, Undoing
+from jaxtui.analyses.divergence.ledgers.torch_tensors import Places, as_numpy, as_tensor, is_plain
+from jaxtui.analyses.divergence.modes import contents_of
+from jaxtui.analyses.divergence.outputs import outputs_in
+from jaxtui.analyses.divergence.surroundings import Surroundings
+from jaxtui.analyses.divergence.verdicts.parting import Side
+from jaxtui.base import progress
+from jaxtui.inspection.variables.mapper import ArrayMapper
+from jaxtui.replay.eager_run import Function, name_of
+from jaxtui.replay.recording.unnoticed import unnoticed
+from jaxtui.stops.arrays import Array
+
+
+def uses_torch(function: Function) -> bool:
+    """Whether it holds or names something of PyTorch's."""
+    for value, _ in Surroundings(function).objects.values():
+        home = value.__name__ if isinstance(value, ModuleType) else type(value).__module__
+        if inspect.isroutine(value):
+            home = getattr(value, "__module__", None) or home
+        if isinstance(value, torch.nn.Module) or home.partition(".")[0] == "torch":
+            return True
+    return False
+
+
+class TorchCall:
+    """One call, on tensors that are made from the arguments."""
+
+    def __init__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self._surroundings = Surroundings(function)
+        held = self._surroundings.objects.values()
+        self._tensors = {value: path for value, path in held if is_plain(value)}
+        self._generators = [value for value, _ in held if isinstance(value, torch.Generator)]
+        self.name = name_of(function)
+        progress.stage(f"running {self.name}")
+        args, kwargs = self._converted()
+        with self._kept() as undoing, undoing:
+            returned = outputs_in(function(*args, **kwargs), into_objects=False)
+            self.returned = {path: _copy_of(value) for path, value in returned.items()}
+
+    def side(self, returned: Sequence[str], changed: Sequence[int] = ()) -> Side:
+        outputs = {path: self.returned[path] for path in returned}
+        return Side(self.name, outputs, lambda keeps_from: self._ledger(returned, keeps_from))
+
+    def _converted(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        device = next((tensor.device for tensor in self._tensors), None)
+
+        def convert(array: Any) -> Any:
+            contents = contents_of(array)
+            is_index = contents.dtype == np.int32  # JAX's default, where PyTorch wants its own.
+            return as_tensor(contents.astype(np.int64) if is_index else contents, device)
+
+        args, kwargs = ArrayMapper(convert, copies_all=True)(
+            (tuple(self._args), dict(self._kwargs))
+        )
+        return args, kwargs
+
+    @contextlib.contextmanager
+    def _kept(self) -> Iterator[Undoing]:
+        undoing = Undoing(list(self._tensors))
+        states = [generator.get_state() for generator in self._generators]
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        with self._surroundings.kept(), torch.random.fork_rng(devices=devices):
+            for tensor in self._tensors:  # A backward pass would add to what is there.
+                if tensor.is_leaf and tensor.grad is not None:
+                    tensor.grad = tensor.grad.clone()
+            try:
+                yield undoing
+            finally:
+                undoing.undo()
+                for generator, state in zip(self._generators, states, strict=True):
+                    generator.set_state(state)
+
+    def _ledger(self, returned: Sequence[str], keeps_from: int) -> Ledger:
+        """It runs a second time for this, which most comparisons never need."""
+        progress.stage(f"the values of {self.name}")
+        args, kwargs = self._converted()
+        given = outputs_in(args, name="args") | outputs_in(kwargs, name="kwargs")
+        paths = {x.data_ptr(): path.removeprefix("self.") for x, path in self._tensors.items()}
+        paths |= {x.data_ptr(): path for path, x in given.items() if is_plain(x)}
+        ledger = Ledger(keeps_from)
+        places = Places(sys._getframe())
+        with unnoticed(), self._kept() as undoing:
+            writer = TorchWriter(ledger, places, lambda x: paths.get(x.data_ptr(), ""), undoing)
+            with writer:
+                result = self._function(*args, **kwargs)
+            outputs = outputs_in(result, into_objects=False)
+            for value in map(outputs.__getitem__, returned):
+                array = _copy_of(value)
+                entry = writer.entry_of(value, None) if is_plain(value) else ledger.given("", array)
+                ledger.returns(entry, array)
+        return ledger
+
+
+def _copy_of(value: Any) -> Array:
+    return np.array(as_numpy(value) if isinstance(value, torch.Tensor) else value, order="C")

@@ -1,0 +1,180 @@
+"""Chooses the guilty line among those that lead to the first value that is known to differ.
+
+Mostly there is one. If there are several, the reference has no values for some, so each kind of
+mistake is tried out on them. Where no experiment decides, the others are named as suspects.
+"""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jaxtui.analyses.divergence import wording
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
+from jaxtui.analyses.divergence.ledgers.numbers import MASKED, comparable
+from jaxtui.analyses.divergence.matching.gaps import Gap
+from jaxtui.analyses.divergence.matching.matcher import Matcher
+from jaxtui.analyses.divergence.verdicts.candidates import ALIKE, Anchor, Candidates
+from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason
+from jaxtui.analyses.divergence.verdicts.region import Region
+from jaxtui.analyses.divergence.verdicts.trials import Trials
+
+_MAX_SUSPECTS = 5
+"""With more lines to choose from, none is named as the guilty one."""
+_MAX_CONSTANTS = 12
+MAX_WAY = 80
+_MAX_SWAPPED = 4
+
+
+@dataclass(frozen=True)
+class _Choice:
+    entry: Entry
+    hint: str = ""
+    suspects: Sequence[Entry] = ()
+
+
+class Blame:
+    """For one anchor."""
+
+    def __init__(
+        self,
+        anchor: Anchor,
+        matcher: Matcher,
+        region: Region,
+        trials: Trials,
+        candidates: Candidates,
+    ) -> None:
+        self._matcher, self._region = matcher, region
+        self._trials, self._candidates = trials, candidates
+        self._anchor, self._end, self._goal = anchor, anchor.entry, anchor.counterpart
+        self.way = region.way_to(anchor.entry) if matcher.ours.has_dataflow else [anchor.entry]
+        self._steps = [x for x in self.way if x.making is not Making.VIEWED] or [anchor.entry]
+        if self._differs_in_masks_only():  # The numbers are right, and so is what made them.
+            self._steps = [x for x in self._steps if x.is_fixed or not x.epsilon or x is self._end]
+
+    def _differs_in_masks_only(self) -> bool:
+        if self._end.array is None or self._goal.gap.error < math.inf:
+            return False
+        ours, theirs = self._end.numbers, comparable(self._goal.array)
+        both = (ours != MASKED) & (theirs != MASKED)
+        return (
+            both.sum() > 2
+            and Gap.between(ours[both], theirs[both], self._goal.allowance).excess <= 1
+        )
+
+    def parting(self, output: str) -> Parting:
+        end, choice = self._end, self._choice()
+        blamed = choice.entry
+        last = next((x for x in self.way[::-1] if x.line == blamed.line), blamed)
+        if last is end or not self._candidates.near_miss(blamed):
+            blamed = last
+        suspects = list({x.line: x for x in choice.suspects if x.line != blamed.line}.values())
+        counterpart = self._goal if blamed is end else self._candidates.near_miss(blamed)
+        agreed = self._last_agreed()
+        has_evidence = agreed or choice.hint or self._is_near_miss(blamed)
+        if len(suspects) >= _MAX_SUSPECTS or (suspects and not has_evidence):
+            first = next((x for x in self._steps if not x.is_fixed), end)
+            others = [x for x in [*suspects, blamed] if x.line != first.line]
+            description = wording.too_few(len(others) + 1, agreed, end, self._goal)
+            return Parting(Reason.UNKNOWN, first, None, description, output, suspects=others)
+        if blamed is end and blamed.making is not Making.VIEWED and not blamed.is_fixed:
+            blamed, counterpart = self._trials.result_of_line(end, self._goal)
+        description = wording.maths(blamed, counterpart, end, self._goal, suspects)
+        if not self._anchor.is_proven and self._matcher.ours.has_dataflow:
+            description += f" {wording.UNPROVEN}"
+        is_misplaced = blamed in self._matcher.matches and self._region.may_be_misplaced(blamed)
+        hint = choice.hint or wording.MISPLACED * is_misplaced
+        return Parting(Reason.MATHS, blamed, counterpart, description, output, hint, None, suspects)
+
+    def _is_near_miss(self, entry: Entry) -> bool:
+        found = self._goal if entry is self._end else self._candidates.near_miss(entry)
+        return bool(found and found.likeness > ALIKE and found.gap.error < 1)
+
+    def _choice(self) -> _Choice:
+        if len(self.way) > MAX_WAY:
+            return self._likeliest()
+        if found := self._by_constant() or self._by_swap():
+            return found
+        if len({entry.line for entry in self._steps}) == 1:
+            return _Choice(self._steps[-1])
+        return self._by_kin() or self._likeliest()
+
+    def _by_constant(self) -> _Choice | None:
+        """If another value for one constant makes all agree, that is the mistake."""
+        users = {
+            number: entry
+            for entry in self.way
+            if entry.making is Making.COMPUTED and not entry.is_fixed
+            for number in map(root_of, entry.sources)
+            if number.is_fixed and number.size == 1 and number.epsilon and number.array is not None
+            if abs(float(number.array.flat[0])) < 1e30
+        }
+        spread = {x for x in self._region.members if x.is_fixed and x.making is Making.VIEWED}
+        fits = []
+        for number, user in list(users.items())[-_MAX_CONSTANTS:]:
+            value = self._trials.fitted(number, {*self.way, *spread}, self._end, self._goal)
+            if value is not None:
+                hint = wording.constant(float(number.array.flat[0]), value)
+                fits.append((_digits_in(value), number if number.sources else user, hint))
+        # One scale can often make up for another. The one that comes out round is the one meant.
+        best = [fit for fit in fits if fit[0] == min(digits for digits, _, _ in fits)]
+        if not best:
+            return None
+        return _Choice(best[-1][1], "" if best[1:] else best[0][2], [x for _, x, _ in best])
+
+    def _by_swap(self) -> _Choice | None:
+        """A square value matches its own transpose, so what made it is not cleared by that."""
+        users = {x: entry for entry in self.way for x in entry.sources if x not in self.way}
+        for source, user in users.items():
+            for axes in itertools.combinations(range(len(source.shape)), 2):
+                is_square = 1 < source.shape[axes[0]] == source.shape[axes[1]]
+                if not (is_square and source.has_numbers and source.array is not None):
+                    continue
+                change = {source: source.array.swapaxes(*axes)}
+                if self._trials.leads_to(change, self.way, self._end, self._goal):
+                    made = [source]
+                    while alike := [x for x in made[-1].sources if x.shape == source.shape]:
+                        made.append(alike[0])
+                    user = next((x for x in self._steps if x.number >= user.number), self._end)
+                    hint = wording.swapped(source, root_of(source), axes)
+                    return _Choice(user, hint, [x for x in made[:_MAX_SWAPPED] if x.sources])
+        return None
+
+    def _by_kin(self) -> _Choice | None:
+        """A helper that is wrong for both queries and keys is cured only if both are replaced."""
+        runs = defaultdict(list)
+        for entry in self._steps[:-1]:
+            runs[entry.line, entry.name].append(entry)
+        for entries in runs.values():
+            changes = {x: found[0].array for x in entries if (found := self._candidates.of(x))}
+            if changes and self._trials.leads_to(changes, self.way, self._end, self._goal):
+                before = [x for entry in changes for x in self._region.way_to(entry)]
+                return _Choice(entries[0], "", [x for x in before if x in self._steps])
+        return None
+
+    def _likeliest(self) -> _Choice:
+        steps, candidates = self._steps, self._candidates
+        early = steps[:-1][:MAX_WAY]
+        if missed := next(filter(self._is_harmful_miss, early), None):
+            return _Choice(missed, "", steps)
+        # What is only scaled otherwise than the reference's value is probably right so far.
+        odd = [x for x in early if not any(guess.is_affine for guess in candidates.of(x))]
+        line = Counter(entry.line for entry in [steps[-1], *odd[::-1]]).most_common(1)[0][0]
+        return _Choice(next(entry for entry in steps[::-1] if entry.line == line), "", steps)
+
+    def _is_harmful_miss(self, entry: Entry) -> bool:
+        """A cache may differ only in its padding."""
+        if not (found := self._candidates.near_miss(entry)) or self._end.array is None:
+            return False
+        unchanged = replace(self._goal, array=self._end.array)
+        return not self._trials.leads_to({entry: found.array}, self.way, self._end, unchanged)
+
+    def _last_agreed(self) -> list[Entry]:
+        sources = {root_of(x) for entry in self.way for x in entry.sources} - set(self.way)
+        agreed = (x for x in sources if x.sources and not x.is_fixed)
+        return sorted(filter(self._region.is_vouched_for, agreed), key=lambda x: x.number)[-3:]
+
+
+def _digits_in(value: float) -> int:
+    return len(f"{abs(value):e}".partition("e")[0].rstrip("0"))

@@ -1,0 +1,64 @@
+"""What the reference may have in the place of each of our values that has no match."""
+
+import functools
+from dataclasses import dataclass
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
+from jaxtui.analyses.divergence.matching import guesses, layouts
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
+from jaxtui.analyses.divergence.matching.matcher import Matcher
+
+ALIKE = 0.5
+_MAX_GUESSES = 6
+_NEAR_MISS = 0.3
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """The first value that is known to differ. The mistake is in it, or on the way to it."""
+
+    entry: Entry
+    counterpart: Counterpart
+    is_proven: bool
+
+
+class Candidates:
+    """It keeps its answers, since each search asks about the same few values."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self._matcher = matcher
+        self.of = functools.cache(self._of)
+
+    def _of(self, entry: Entry) -> list[Counterpart]:
+        """The likeliest first."""
+        matcher = self._matcher
+        others = matcher.near(entry)
+        if entry.is_fixed:
+            others = [other for other in matcher.of_size(entry.size) if other.is_fixed]
+        if entry.making is Making.VIEWED:
+            lengths = layouts.lengths_of(entry.shape)
+            others = [other for other in others if layouts.lengths_of(other.shape) == lengths]
+        elif entry.making is Making.COMPUTED and not (entry.is_fixed or entry in matcher.matches):
+            free = [x for x in others if root_of(x) not in matcher.taken and root_of(x).sources]
+            # Or it is a step too many, and the reference goes on with what goes into it.
+            others = [*free, *(x for x in matcher.before[entry] if x.size == entry.size)]
+        found = guesses.ranked(entry, others, matcher.tolerance)
+        return [guess for guess in found if guess.gap.excess > 1][:_MAX_GUESSES]
+
+    def near_miss(self, entry: Entry) -> Counterpart | None:
+        """One that looks like a correct version of this value, with no experiment to show it."""
+        if entry in self._matcher.matches or not (found := self.of(entry)):
+            return None
+        guess = found[0]
+        if not self._matcher.ours.has_dataflow:
+            return guess if guess.likeness > ALIKE or guess.is_same_operation else None
+        is_close = guess.gap.error < _NEAR_MISS and guess.likeness > ALIKE
+        is_twin = guess.is_same_operation and self._has_same_operands(entry, guess.partners[0])
+        return guess if is_twin or (is_close and not guess.is_affine) else None
+
+    def _has_same_operands(self, entry: Entry, other: Entry) -> bool:
+        ours = {root_of(lead) for lead in self._matcher.before[entry]}
+        theirs = {root_of(source) for source in other.sources if not source.is_fixed}
+        sizes = [sorted(source.size for source in one.sources) for one in (entry, other)]
+        is_next = self._matcher.distance[entry] == 1
+        return is_next and bool(theirs) and theirs <= ours and sizes[0] == sizes[1]

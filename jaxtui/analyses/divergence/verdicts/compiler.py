@@ -1,0 +1,127 @@
+"""Narrows down a result that is right one operation at a time, and wrong when compiled.
+
+Returning a value from the middle of a program changes what XLA fuses, and often cures it. A program
+that ends at that value still has the fault, so the search is among such beginnings.
+"""
+
+import bisect
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from jaxtui.analyses.divergence.ledgers.jax_ledger import ledger_of, needed_ops, platform_of
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger
+from jaxtui.analyses.divergence.ledgers.numbers import comparable
+from jaxtui.analyses.divergence.matching.gaps import Allowance, Gap
+from jaxtui.base import progress
+from jaxtui.jax_internals.ir.nodes import Loop, Op, Program
+from jaxtui.jax_internals.transfers import on_host
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.walker.forward import BodyRun, run
+from jaxtui.replay.walker.loops import LoopRun
+from jaxtui.replay.walker.staging import stage_program
+from jaxtui.stops.arrays import Array
+
+# XLA ends the process if a pass that it relies on is off, so only optimizations are tried.
+_PASSES = {
+    "cpu": (
+        "dot-library-rewriter", "algsimp", "simplify-fp-conversions", "constant_folding", "cse",
+        "tree_reduction_rewriter", "reshape-mover", "transpose-folding", "simplify-while-loops",
+        "simplify-conditional", "fusion",
+    ),
+    "gpu": ("algsimp", "simplify-fp-conversions", "constant_folding", "cse", "dot-merger"),
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Miscompile:
+    """The shortest beginning of a program that is found to be wrong when compiled."""
+
+    entry: Entry
+    compiled: Array
+    cures: Sequence[str]
+    """The passes of which switching off any one makes it right."""
+
+
+def narrowed(call: Replayable, ledger: Ledger, output: int) -> Miscompile | None:
+    """None if the program is right when it is compiled again up to that output."""
+    return _Search(call, ledger, BodyRun()).within(call.program.outputs[output])
+
+
+class _Search:
+    def __init__(self, call: Replayable, ledger: Ledger, where: BodyRun) -> None:
+        self._call, self._program, self._where = call, call.program, where
+        self._entries = ledger.by_slot
+        self._wrong = functools.cache(self._wrong_value)
+
+    def within(self, slot: int) -> Miscompile | None:
+        progress.stage("compiling its beginnings")
+        if self._wrong(slot) is None or not (op := self._program.producer(slot)):
+            return None
+        while True:
+            slots = [s for one in self._before(slot) for s in one.outputs if self._can_judge(s)]
+            slots = [*(one for one in slots if one != slot), slot]
+            slot = slots[bisect.bisect_left(slots, True, hi=len(slots) - 1, key=self._is_wrong)]
+            op = self._program.producer(slot) or op
+            # What is wrong need not stay so in all later values, so a bisection may overshoot.
+            if (earlier := next(filter(self._is_wrong, op.inputs), None)) is None:
+                break
+            slot = earlier
+        if isinstance(op, Loop) and (inner := self._in_body(op)):
+            return inner
+        progress.stage("switching off XLA's passes")
+        passes = _PASSES.get(platform_of([*self._call.results, *self._call.arguments]), ())
+        compiled = self._wrong(slot)
+        assert compiled is not None
+        return Miscompile(
+            self._entries[slot], compiled, [x for x in passes if self._cures(slot, x)]
+        )
+
+    def _before(self, slot: int) -> list[Op]:
+        return needed_ops(self._ending_at([slot]))
+
+    def _ending_at(self, slots: Sequence[int]) -> Program:
+        whole = replace(self._program, outputs=tuple(slots))
+        return replace(whole, ops=needed_ops(whole))
+
+    def _can_judge(self, slot: int) -> bool:
+        entry = self._entries.get(slot)
+        return bool(entry and entry.sources and entry.has_numbers and entry.array is not None)
+
+    def _is_wrong(self, slot: int) -> bool:
+        return self._wrong(slot) is not None
+
+    def _wrong_value(self, slot: int, without: str = "") -> Array | None:
+        if not self._can_judge(slot):
+            return None
+        progress.tick()
+        options = {"xla_disable_hlo_passes": without} if without else None
+        beginning = functools.partial(stage_program, self._ending_at([slot]))
+        compiled = on_host(jax.jit(beginning, compiler_options=options)(*self._call.arguments)[0])
+        entry = self._entries[slot]
+        gap = Gap.between(comparable(compiled), entry.numbers, Allowance.between(entry, entry))
+        return compiled if gap.excess > 1 else None
+
+    def _cures(self, slot: int, name: str) -> bool:
+        try:
+            return self._wrong_value(slot, name) is None
+        except jax.errors.JaxRuntimeError:
+            return False
+
+    def _in_body(self, op: Loop) -> Miscompile | None:
+        """The fault may show in one step that is compiled alone."""
+        machine = self._where.machine
+        values: list[Any] = run(self._ending_at(op.inputs), self._call.arguments, machine)
+        loop = LoopRun(op, values, machine)
+        for step in sorted({0, loop.length - 1} & set(range(loop.length))):
+            inputs = loop.inputs(step, loop.carry_before(step))
+            call = Replayable(self._call.name, op.body, inputs, str, str)
+            iterations = (*self._where.iterations, *loop.counted(step))
+            where = self._where.inside(op, step, iterations=iterations)
+            search = _Search(call, ledger_of(call, where=where), where)
+            if found := next(filter(None, map(search.within, op.body.outputs)), None):
+                return found
+        return None

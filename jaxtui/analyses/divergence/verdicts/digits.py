@@ -1,0 +1,90 @@
+"""Finds the line that loses the digits, where rounding explains why an output differs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry
+
+ErrorOf = Callable[[Entry], float]
+"""The error of a value, relative to its size."""
+_ADDING = (
+    "add",
+    "add_any",
+    "sub",
+    "concatenate",
+    "select_n",
+    "dynamic_update_slice",
+    "cat",
+    "where",
+)
+_ALL_LOST = 1.0
+
+
+@dataclass(frozen=True)
+class DigitLoss:
+    """What one line does to the error on its way to an output."""
+
+    entry: Entry
+    """The operation in it that does most."""
+    before: float
+    after: float
+    runs: int
+    """How many runs of the line add up to that."""
+    total: float
+    """The factor by which the whole way amplifies."""
+
+    @property
+    def gain(self) -> float:
+        return self.after / self.before
+
+
+def by_shadows(entry: Entry) -> float:
+    if not (entry.has_numbers and (entry.noise.rms or entry.noise.is_brittle)):
+        return 0.0
+    if entry.noise.is_brittle or not entry.fingerprint.scale:
+        return math.inf
+    return entry.noise.rms / entry.fingerprint.scale
+
+
+def digit_loss(output: Entry, error_of: ErrorOf, floor: float) -> DigitLoss:
+    """Follow the greatest error back from the output. Below `floor` is plain rounding.
+
+    A mean that is nearly zero has no digits left either, and does no harm. So an operation is
+    charged only with the part of its error that all later values on the way have too.
+    """
+
+    def bounded(entry: Entry) -> float:
+        return min(max(error_of(entry), floor), _ALL_LOST)
+
+    def weight(user: Entry, source: Entry) -> float:
+        error = min(error_of(source), 1e6)
+        return error * source.fingerprint.scale if error and user.name in _ADDING else error
+
+    runs: list[list[tuple[Entry, float, float]]] = []
+    entry, surviving = output, bounded(output)
+    total = surviving / floor
+    while entry.sources and surviving > floor:
+        source = max(entry.sources, key=lambda x: (weight(entry, x), x.number))
+        before = min(surviving, bounded(source))
+        if not runs or runs[-1][-1][0].run != entry.run:
+            runs.append([])
+        runs[-1].append((entry, before, surviving))
+        entry, surviving = source, before
+    if not runs:
+        return DigitLoss(output, floor, floor, 1, 1.0)
+    by_line = defaultdict(list)
+    for run in runs:
+        by_line[run[0][0].line].append(run)
+
+    def gain(run: list[tuple[Entry, float, float]]) -> float:
+        return run[0][2] / run[-1][1]
+
+    line = max(by_line.values(), key=lambda line: math.prod(map(gain, line)))
+    worst, whole = max(line[::-1], key=gain), math.prod(map(gain, line))
+    blamed = max(worst, key=lambda step: step[2] / step[1])[0]
+    if gain(worst) ** 2 >= whole:
+        return DigitLoss(blamed, worst[-1][1], worst[0][2], 1, total)
+    count = sum(gain(run) > 1 for run in line)
+    return DigitLoss(blamed, floor, floor * whole, count, total)

@@ -1,0 +1,105 @@
+"""Finds the first value whose inputs agree with the reference and which itself does not."""
+
+from collections.abc import Mapping, Sequence
+
+from jaxtui.analyses.divergence import wording
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
+from jaxtui.analyses.divergence.matching.matcher import MAX_DISTANCE, Matcher
+from jaxtui.analyses.divergence.verdicts.blame import MAX_WAY, Blame
+from jaxtui.analyses.divergence.verdicts.candidates import Anchor, Candidates
+from jaxtui.analyses.divergence.verdicts.omissions import Omission, Omissions
+from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason
+from jaxtui.analyses.divergence.verdicts.region import Region
+from jaxtui.analyses.divergence.verdicts.trials import CURED, Trials
+from jaxtui.analyses.divergence.verdicts.weights import Weights
+from jaxtui.base import progress
+
+_FIRST_TRIED = 2
+
+
+class NeedsArrays(Exception):
+    """The mistake lies where a ledger has had no room. It says from which entries on to keep."""
+
+    def __init__(self, ours: int, theirs: int) -> None:
+        self.ours, self.theirs = ours, theirs
+
+
+class MathsSearch:
+    """One search, given the outputs that differ with what the reference has for them."""
+
+    def __init__(self, matcher: Matcher, outputs: Mapping[Entry, Counterpart], path: str) -> None:
+        """`path` names one of the outputs."""
+        self._matcher, self._outputs, self._path = matcher, outputs, path
+        self._region = Region(matcher, outputs)
+        self._trials = Trials(matcher, self._region.members, outputs)
+        self._candidates = Candidates(matcher)
+
+    def run(self, needs_proof: bool = False, may_ask_again: bool = False) -> Parting | None:
+        """If it `needs_proof`, the outputs alone do not show that there is a mistake."""
+        doubtful = self._region.doubtful()
+        if may_ask_again:
+            self._check_arrays(doubtful)
+        progress.stage("looking for the first line that differs")
+        weights = Weights(self._matcher, self._region, self._trials)
+        if differing := weights.differing():
+            return self._of_weights(differing)
+        anchor = self._anchor([x for x in doubtful if self._matcher.distance[x] <= MAX_DISTANCE])
+        if isinstance(anchor, Omission):
+            return anchor.parting(self._path)
+        if needs_proof and not (anchor.is_proven and anchor.entry not in self._outputs):
+            return None
+        if not anchor.entry.maker:
+            return self._of_weights([(anchor.entry, anchor.counterpart)])
+        blame = Blame(anchor, self._matcher, self._region, self._trials, self._candidates)
+        if differing := weights.used_by(blame.way):
+            return self._of_weights(differing)
+        return blame.parting(self._path)
+
+    def _check_arrays(self, doubtful: Sequence[Entry]) -> None:
+        matcher = self._matcher
+        unmatched = [x for x in doubtful if x not in matcher.matches and not x.is_fixed]
+        first = [x for x in unmatched if matcher.distance[x] and x.making is Making.COMPUTED]
+        if any(x.array is None for one in first[:8] for x in (one, *matcher.near(one)[:16])):
+            leads = [lead.number for lead in matcher.before[first[0]] if lead.sources]
+            sources = [x.number for x in first[0].sources if x.sources] or [first[0].number]
+            raise NeedsArrays(max(max(sources) - 8, 1), max(max(leads, default=0) - 8, 1))
+
+    def _anchor(self, doubtful: Sequence[Entry]) -> Anchor | Omission:
+        hopeful, omissions = None, Omissions(self._matcher, self._trials)
+        for entry in doubtful if self._matcher.ours.has_dataflow else ():
+            if omission := omissions.before(entry):
+                return omission
+            if entry in self._outputs:
+                return self._nearer(Anchor(entry, self._outputs[entry], True), hopeful)
+            if self._trials.is_spent:
+                break
+            # A view of a wrong value is cured by whatever cures that.
+            if entry.making is Making.VIEWED and not self._is_of_sound_value(entry):
+                continue
+            for rank, guess in enumerate(self._candidates.of(entry)):
+                if (cured := self._trials.cure(entry, guess, rank < _FIRST_TRIED)) == CURED:
+                    return self._nearer(Anchor(entry, guess, True), hopeful)
+                if cured and entry.making is not Making.VIEWED:
+                    hopeful = hopeful or Anchor(entry, guess, False)
+        computed = (x for x in doubtful if x.making is not Making.VIEWED and x not in self._outputs)
+        missed = (Anchor(x, y, False) for x in computed if (y := self._candidates.near_miss(x)))
+        output = min(self._outputs, key=lambda entry: entry.number)
+        return hopeful or next(missed, Anchor(output, self._outputs[output], True))
+
+    def _nearer(self, proven: Anchor, hopeful: Anchor | None) -> Anchor:
+        """A mistake that is made in every step of a loop is never cured for long."""
+        return hopeful if hopeful and len(self._region.way_to(proven.entry)) > MAX_WAY else proven
+
+    def _is_of_sound_value(self, entry: Entry) -> bool:
+        source = entry.sources[0]
+        if source.making is Making.VIEWED and not self._region.is_vouched_for(source):
+            return self._is_of_sound_value(source)
+        return not source.sources or self._region.is_vouched_for(source)
+
+    def _of_weights(self, differing: Sequence[tuple[Entry, Counterpart]]) -> Parting:
+        entry, counterpart = differing[0]
+        paths = list(dict.fromkeys(wording.path_of(root_of(x)) for x, _ in differing))
+        theirs = root_of(counterpart.partners[0])
+        description = wording.weights(paths, theirs, counterpart, entry is not root_of(entry))
+        return Parting(Reason.INPUTS, entry, counterpart, description, self._path, "", paths[0])

@@ -1,0 +1,108 @@
+"""Finds a step that the reference takes and we leave out, such as a scale or a residual.
+
+It has no line of ours. Our value agrees with one of the reference's, and is used too early.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxtui.analyses.divergence import wording
+from jaxtui.analyses.divergence.ledgers.jax_ledger import JaxOp, lines_in_call
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
+from jaxtui.analyses.divergence.matching import guesses
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
+from jaxtui.analyses.divergence.matching.matcher import Matcher
+from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason
+from jaxtui.analyses.divergence.verdicts.trials import CURED, Trials
+from jaxtui.stops.comparison import Whereabouts
+
+_MAX_GUESSES = 3
+_MAX_NEAR = 24
+
+
+@dataclass(frozen=True)
+class Omission:
+    """With the reference's `counterpart` in the place of `made`, its `user` and the rest agree."""
+
+    made: Entry
+    user: Entry
+    partner: Entry
+    """What the reference has for `made` itself."""
+    counterpart: Counterpart
+
+    def parting(self, output: str) -> Parting:
+        made, used = _lines_apart(self.made, self.user)
+        step = root_of(self.counterpart.partners[0])
+        places = (Whereabouts(*line).place for line in (made, used))
+        description = wording.omission(next(places), next(places), step, self.counterpart)
+        # It belongs where the reference has it: with the making of the value, or with its use.
+        is_with_making = step.line == root_of(self.partner).line or used != self.user.line
+        if is_with_making:
+            entry, line, others = self.made, made, [self.user]
+        else:
+            entry, line, others = self.user, used, [self.made]
+        return Parting(
+            Reason.MATHS, entry, self.counterpart, description, output, line=line,
+            suspects=others * (made != used), value=self.made.array,
+        )  # fmt: skip
+
+
+def _lines_apart(made: Entry, user: Entry) -> tuple[tuple[str, int], tuple[str, int]]:
+    """Their lines in the innermost function that has called both."""
+    if not (isinstance(made.maker, JaxOp) and isinstance(user.maker, JaxOp)):
+        return made.line, user.line
+    ours, theirs = (lines_in_call(run.op.site)[::-1] for run in (made.maker, user.maker))
+    lines = made.line, user.line
+    for a, b in zip(ours, theirs, strict=False):
+        if (a.filename, a.qualname) != (b.filename, b.qualname):
+            break
+        lines = (a.filename, a.lineno), (b.filename, b.lineno)
+        if a != b:
+            break
+    return lines
+
+
+class Omissions:
+    """Tries each value that agrees once, when the first that does not is made of it."""
+
+    def __init__(self, matcher: Matcher, trials: Trials) -> None:
+        self._matcher, self._trials = matcher, trials
+        self._tried: set[Entry] = set()
+
+    def before(self, user: Entry) -> Omission | None:
+        matcher = self._matcher
+        if user.making is Making.VIEWED or user in matcher.matches:
+            return None
+        for made in map(root_of, user.sources):
+            match = matcher.matches.get(made)
+            if made in self._tried or not (made.sources and match and match.is_proof):
+                continue
+            self._tried.add(made)
+            first = min(partner.number for partner in match.partners)
+            near = [x for x in matcher.neighbours(match.partners) if x.number > first]
+            near = near[: _MAX_NEAR * len(match.partners)]
+            later = [x for x in near if x.making is Making.COMPUTED and x not in matcher.taken]
+            later = [x for x in later if x.size == match.partners[0].size]
+            # If we take such a step too, it is ours that is wrong.
+            if later and guesses.is_same_operation(user, later[0]):
+                continue
+            if match.layout and made.array is not None:
+                kept = (x for x in later if x.array is not None)
+                ranked = [
+                    Counterpart.of(
+                        made,
+                        match.layout.read(np.asarray(x.array, order="C"), made.shape),
+                        [x],
+                        matcher.tolerance,
+                    )
+                    for x in itertools.islice(kept, _MAX_GUESSES)
+                ]
+            else:
+                ranked = guesses.ranked(made, later, matcher.tolerance)
+            ranked.sort(key=lambda guess: guess.partners[0].number)
+            for guess in ranked[:_MAX_GUESSES]:
+                if guess.gap.excess > 1 and self._trials.cure(made, guess) == CURED:
+                    return Omission(made, user, match.partners[0], guess)
+        return None

@@ -1,0 +1,82 @@
+"""What goes into a verdict, and what comes out."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
+from jaxtui.replay.call import Replayable
+from jaxtui.stops.arrays import Array
+
+
+class Reason(enum.StrEnum):
+    """The words of the header."""
+
+    MATHS = "different maths"
+    ROUNDING = "amplified rounding"
+    COMPILER = "compiler"
+    INPUTS = "different inputs"
+    UNKNOWN = "cannot tell"
+
+
+class Incomparable(ValueError):
+    """Two sides cannot be held against each other. The message says why, and what to do."""
+
+
+@dataclass(eq=False)
+class Side:
+    """One of the two computations, once it has run."""
+
+    name: str
+    outputs: Mapping[str, Array]
+    """What it really gave, by path."""
+    write: Callable[[int], Ledger]
+    """Makes its ledger, with room for the arrays from that entry on. Its outputs are in order."""
+    call: Replayable | None = None
+    mode: str = ""
+    """Set if it is the other side's very program, run in another way."""
+    _ledger: Ledger | None = None
+
+    def ledger(self, keeps_from: int | None = None) -> Ledger:
+        if self._ledger is None or keeps_from not in (None, self._ledger.keeps_from):
+            self.release()
+            self._ledger = self.write(keeps_from or 0)
+        return self._ledger
+
+    def release(self) -> None:
+        """Entries refer to one another, so their arrays would wait for the garbage collector."""
+        for entry in self._ledger.entries if self._ledger else ():
+            if entry.has_numbers and entry.size > 64:
+                entry.array = None
+        self._ledger = None
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The error of one of our values, relative to its size."""
+
+    error: float
+    allowed: float
+
+
+@dataclass(eq=False)
+class Parting:
+    """Where two sides part, and why."""
+
+    reason: Reason
+    entry: Entry
+    counterpart: Counterpart | None
+    description: str
+    output: str
+    """The path of one that differs."""
+    hint: str = ""
+    argument: str | None = None
+    suspects: Sequence[Entry] = ()
+    """One for each other line that may hold the mistake."""
+    line: tuple[str, int] | None = None
+    """That of a caller, if the stop is to be there and not on the entry's own."""
+    value: Any = None
+    """Ours, if it is not the entry's own."""
+    measures: Mapping[Entry, Measure] = field(default_factory=dict)

@@ -1,0 +1,85 @@
+"""Sorts our values by what the matches say of them."""
+
+from collections.abc import Iterable
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
+from jaxtui.analyses.divergence.matching.matcher import MAX_DISTANCE, Matcher
+
+_NEAR_THE_LIMIT = 0.6
+_SELECTIONS = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
+
+
+class Region:
+    """The values between those that agree and the outputs that differ. The mistake is in one."""
+
+    def __init__(self, matcher: Matcher, outputs: Iterable[Entry]) -> None:
+        self._matches = matcher.matches
+        self.members: set[Entry] = set(outputs)
+        self.cleared: dict[Entry, int] = {}
+        """They have led to a value that has a match, so many operations later."""
+        ends = set(self.members)
+        for entry in reversed(matcher.ours.entries):
+            match = None if entry in ends else self._matches.get(entry)
+            is_proven = bool(match and match.is_proof)
+            # A small mistake may sink under the rounding for a while, and come up again.
+            is_marginal = bool(match and match.gap.excess > _NEAR_THE_LIMIT)
+            is_marginal &= matcher.tolerance is None
+            is_sound = is_proven and not is_marginal and not self.may_be_misplaced(entry)
+            depth = 0 if is_sound else self.cleared.get(entry, MAX_DISTANCE)
+            # A match much later says little: an iteration may converge in spite of a mistake.
+            if depth < MAX_DISTANCE and matcher.ours.has_dataflow and _shows_its_sources(entry):
+                for source in entry.sources:
+                    self.cleared[source] = min(depth + 1, self.cleared.get(source, MAX_DISTANCE))
+            if entry not in self.members:
+                continue
+            if not is_proven or is_marginal or not matcher.ours.has_dataflow:
+                self.members.update(entry.sources)
+            elif self.may_be_misplaced(entry):
+                self.members.update(x for x in entry.sources if _places_elements(x))
+
+    def may_be_misplaced(self, entry: Entry) -> bool:
+        """Any reshape or slice of a right value matches, and so a match does not make it right."""
+        match = self._matches.get(entry)
+        is_arranged = entry.making in (Making.VIEWED, Making.MOVED)
+        return is_arranged and not (match and match.is_exact_form)
+
+    def doubtful(self) -> list[Entry]:
+        """Those that are worth an experiment, in order."""
+        return [
+            entry
+            for entry in sorted(self.members, key=lambda entry: entry.number)
+            if entry.has_numbers and entry.sources and not (entry.is_fixed and entry.size == 1)
+            if entry not in self.cleared and not self._is_settled(entry)
+        ]
+
+    def _is_settled(self, entry: Entry) -> bool:
+        match = self._matches.get(entry)
+        if match is None or self.may_be_misplaced(entry):
+            return False
+        return match.is_proof or match.is_exact_form
+
+    def way_to(self, end: Entry) -> list[Entry]:
+        """The values that lead to this one and that nothing vouches for, in order, with it."""
+        found, pending = {end}, [end]
+        while pending:
+            for source in pending.pop().sources:
+                if source not in found and source.sources and not self.is_vouched_for(source):
+                    found.add(source)
+                    pending.append(source)
+        return sorted(found, key=lambda entry: entry.number)
+
+    def is_vouched_for(self, entry: Entry) -> bool:
+        match = self._matches.get(entry)
+        is_matched = match and (match.is_proof or not match.is_exact_form or entry.is_fixed)
+        return bool(is_matched) or entry in self.cleared
+
+
+def _shows_its_sources(entry: Entry) -> bool:
+    """A slice or a maximum can be right although most of its operand is wrong."""
+    is_arranged = entry.making in (Making.VIEWED, Making.MOVED)
+    is_part = is_arranged and any(source.size > entry.size for source in entry.sources)
+    return not is_part and entry.name not in _SELECTIONS
+
+
+def _places_elements(entry: Entry) -> bool:
+    return entry.making in (Making.VIEWED, Making.MOVED) or not entry.epsilon

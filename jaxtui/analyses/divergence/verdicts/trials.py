@@ -1,0 +1,161 @@
+"""Experiments on our side: if this value were the reference's, would what follows agree?
+
+A value with no match may be wrong, or may only be a step that the reference does not take. If the
+values after it match once it is replaced, the reference's value is its true counterpart, and the
+mistake lies in it or before it.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
+from jaxtui.analyses.divergence.ledgers.numbers import comparable, inner
+from jaxtui.analyses.divergence.matching.gaps import Gap
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
+from jaxtui.analyses.divergence.matching.matcher import Matcher
+from jaxtui.base import progress
+
+CURED = 3
+"""So many new matches are no chance."""
+_PATIENCE = 32
+"""How many operations in a row may find none."""
+_MAX_OPERATIONS = 20_000
+_MAX_ELEMENTS = 4_000_000_000
+_FIT_STEPS = 14
+
+
+class Trials:
+    """The experiments of one search, within a bound on their work."""
+
+    def __init__(
+        self, matcher: Matcher, region: Collection[Entry], outputs: Mapping[Entry, Counterpart]
+    ) -> None:
+        """`region` has the values between those that agree and the `outputs` that differ."""
+        self._matcher, self._region = matcher, region
+        self._outputs = {entry: x for entry, x in outputs.items() if x.gap.excess > 1}
+        self._operations = self._elements = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self._operations > _MAX_OPERATIONS or self._elements > _MAX_ELEMENTS
+
+    def cure(self, entry: Entry, guess: Counterpart, is_likely: bool = True) -> int:
+        """How many later values match, up to `CURED`, with the guess in the entry's place."""
+        matcher, cured, missed = self._matcher, 0, 0
+        leads, used, lines = guess.partners, set(guess.partners), set[object]()
+        for later, array in self._rerun({entry: guess.array}, self._region):
+            if (output := self._outputs.get(later)) and _agrees(array, output):
+                return CURED
+            if later.making is Making.VIEWED or not later.has_numbers:
+                continue
+            probe = Entry(later.name, later.making, later.sources, array, later.noise)
+            match = matcher.find(probe, leads)
+            partners = set(match.partners if match and match.is_proof else ())
+            if match and (new := partners - used - matcher.taken):
+                leads, cured, missed = match.partners, cured + (later.making is Making.COMPUTED), 0
+                used |= new
+                lines.add(later.run if later.name != "dot_general" else later)
+            elif later.epsilon:
+                missed += 1
+            # One line can agree in itself and still be wrong: with its axes swapped, say.
+            if (cured >= CURED and len(lines) > 1) or cured >= 4 * CURED:
+                return CURED
+            if missed >= _PATIENCE // (1 if is_likely or cured else 4):
+                break
+        return min(cured, CURED - 1)
+
+    def result_of_line(self, entry: Entry, guess: Counterpart) -> tuple[Entry, Counterpart]:
+        """The last value of the entry's line that has a counterpart. The user knows no others."""
+        matcher, last = self._matcher, (entry, guess)
+        if entry.whereabouts and entry.whereabouts.backward:
+            return last  # Its line is that of the forward pass, even in a custom rule.
+        entries = itertools.islice(matcher.ours.entries, entry.number, None)
+        line = set(itertools.takewhile(lambda x: not x.maker or x.run == entry.run, entries))
+        for later, array in self._rerun({entry: guess.array}, line):
+            if later.making is Making.VIEWED or later.array is None or later not in self._region:
+                continue
+            probe = Entry(later.name, later.making, later.sources, array, later.noise)
+            match = matcher.find(probe, last[1].partners)
+            if match and match.is_proof and match.layout and match.partners[0].array is not None:
+                theirs = match.layout.read(
+                    np.asarray(match.partners[0].array, order="C"), later.shape
+                )
+                found = Counterpart.of(later, theirs, match.partners, matcher.tolerance)
+                last = (later, found) if found.gap.excess > 1 else last
+        return last
+
+    def leads_to(
+        self, changes: Mapping[Entry, Any], way: Collection[Entry], end: Entry, goal: Counterpart
+    ) -> bool:
+        """Whether `end` comes out as its counterpart with these changes."""
+        result = dict(self._rerun(changes, way)).get(end)
+        return result is not None and _agrees(result, goal)
+
+    def fitted(
+        self, number: Entry, way: Collection[Entry], end: Entry, goal: Counterpart
+    ) -> float | None:
+        """The value of a constant with which `end` comes out as its counterpart, if any."""
+        wanted = comparable(goal.array).astype(np.float64).ravel()
+
+        def residual(value: float) -> Any:
+            result = dict(self._rerun({number: np.full(number.shape, value)}, way)).get(end)
+            return comparable(end.array if result is None else result).ravel() - wanted
+
+        def value_at(step: float) -> float:
+            """A scale or an epsilon may be wrong by orders of magnitude."""
+            return old * math.exp(step) if old else step
+
+        old = float(number.array.flat[0])
+        points = [(0.0, end.numbers.ravel() - wanted), (0.25, residual(value_at(0.25)))]
+        with np.errstate(all="ignore"):
+            for _ in range(_FIT_STEPS):  # The secant method, in the least-squares sense.
+                (a, at_a), (b, at_b) = points[-2:]
+                slope = (at_b - at_a) / (b - a)
+                move = -inner(slope, at_b) / (inner(slope, slope) or math.nan)
+                if not 1e-7 < abs(move) < math.inf:
+                    break
+                step = b + min(max(move, -2), 2)
+                points.append((step, residual(value_at(step))))
+        best = value_at(min(points, key=lambda point: inner(point[1], point[1]))[0])
+        tidy = dict.fromkeys([0.0, -old, *(float(f"{best:.{n}g}") for n in range(1, 8))])
+        fits = (
+            x for x in tidy if self.leads_to({number: np.full(number.shape, x)}, way, end, goal)
+        )
+        return next(fits, None)
+
+    def _rerun(
+        self, changes: Mapping[Entry, Any], way: Collection[Entry]
+    ) -> Iterator[tuple[Entry, Any]]:
+        """The values that change in turn, in the program's order."""
+        with np.errstate(all="ignore"):
+            values = {entry: np.asarray(x).astype(entry.dtype) for entry, x in changes.items()}
+        entries = self._matcher.ours.entries
+        due = sorted({user.number for entry in values for user in entry.users if user in way})
+        seen = set(due)
+        while due and not self.is_spent:
+            entry = entries[heapq.heappop(due)]
+            operands = [values.get(source, source.array) for source in entry.sources]
+            if entry in values or entry.recompute is None or any(x is None for x in operands):
+                continue
+            progress.tick()
+            self._operations += 1
+            self._elements += entry.size + _size(entry.sources)
+            values[entry] = entry.recompute(operands)
+            yield entry, values[entry]
+            for user in entry.users:
+                if user in way and user.number not in seen:
+                    seen.add(user.number)
+                    heapq.heappush(due, user.number)
+
+
+def _size(entries: Sequence[Entry]) -> int:
+    return sum(entry.size for entry in entries)
+
+
+def _agrees(array: Any, goal: Counterpart) -> bool:
+    return Gap.between(comparable(array), comparable(goal.array), goal.allowance).excess <= 1

@@ -1,0 +1,185 @@
+"""The sentences that tell of a parting."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
+from jaxtui.base.text import counted, number
+from jaxtui.render.errors import relative
+
+MISPLACED = "It holds the right numbers, but takes others of them or puts them in other places."
+UNPROVEN = (
+    "With the reference's value in its place, little that follows agrees: there is another mistake"
+    " soon after, or this one is a guess."
+)
+NOT_RUN = (
+    "Dumps cannot be run again, so rounding is judged by the dtypes alone. To tell whether this"
+    " line only amplifies it, use `jaxtui.compare(fn, PATH, ...)`."
+)
+_LISTED = 4
+
+
+class Loss(Protocol):
+    """A `DigitLoss`, as far as its words need it."""
+
+    @property
+    def entry(self) -> Entry: ...
+    @property
+    def before(self) -> float: ...
+    @property
+    def after(self) -> float: ...
+    @property
+    def runs(self) -> int: ...
+
+
+def place_of(entry: Entry) -> str:
+    return entry.whereabouts.place if entry.whereabouts else "an unknown line"
+
+
+def path_of(entry: Entry) -> str:
+    return entry.name or f"an unnamed {entry.dtype}{list(entry.shape)}"
+
+
+def _listed(words: Sequence[str]) -> str:
+    words = list(dict.fromkeys(words))
+    if len(words) > _LISTED:
+        return f"{', '.join(words[:_LISTED])} and more"
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _apart(found: Counterpart) -> str:
+    if math.isinf(found.gap.error):
+        return "is masked, infinite or NaN in other places"
+    if not found.partners[0].epsilon:
+        return f"differs in {found.unequal:,} of {counted(found.array.size, 'element')}"
+    if not found.allowance.rms:
+        return f"differs by {relative(found.gap.error)}"
+    allowed = relative(found.allowance.relative)
+    if found.gap.error <= found.allowance.relative:
+        return f"differs in a few elements, by more than the {allowed} that is allowed"
+    return f"differs by {relative(found.gap.error)}, where {allowed} is allowed"
+
+
+def maths(
+    blamed: Entry,
+    counterpart: Counterpart | None,
+    end: Entry,
+    at_end: Counterpart,
+    suspects: Sequence[Entry],
+) -> str:
+    if suspects:
+        others = _listed([place_of(entry) for entry in suspects])
+        first = "Its result" if blamed.line == end.line else f"The result at {place_of(end)}"
+        return (
+            f"{first} {_apart(at_end)}. This line is the likeliest cause, but the mistake may also"
+            f" be at {others}: the reference has no values that tell."
+        )
+    if counterpart is None:
+        return f"Its inputs agree, and what follows from it at {place_of(end)} {_apart(at_end)}."
+    return f"Its inputs agree, and the result of {blamed.name} {_apart(counterpart)}."
+
+
+def too_few(lines: int, agreed: Sequence[Entry], end: Entry, at_end: Counterpart) -> str:
+    last = (
+        f"The last that do are at {_listed([place_of(entry) for entry in agreed])}"
+        if agreed
+        else "None does after the inputs"
+    )
+    return (
+        f"Too few values match the reference's to name a line. {last}, and the result at"
+        f" {place_of(end)} {_apart(at_end)}. The mistake is in the {counted(lines, 'line')} from"
+        " here to there."
+    )
+
+
+def constant(old: float, new: float) -> str:
+    return f"With {number(new, 7)} in place of {number(old, 6)}, it would agree."
+
+
+def swapped(source: Entry, root: Entry, axes: tuple[int, int]) -> str:
+    what = f"the value from {place_of(source)}" if root.sources else path_of(root)
+    how = "transposed" if len(source.shape) == 2 else f"swapped in axes {axes[0]} and {axes[1]}"
+    return f"With {what} {how}, it would agree."
+
+
+def omission(made: str, used: str, step: Entry, found: Counterpart) -> str:
+    return (
+        f"A step is missing. The value that is made at {made} and used at {used} agrees, but the"
+        f" reference first puts it through {step.name} at {place_of(step)}. Without that it"
+        f" {_apart(found)}."
+    )
+
+
+def weights(paths: Sequence[str], theirs: Entry, found: Counterpart, is_part: bool) -> str:
+    ours = f"A slice of {paths[0]}" if is_part else paths[0]
+    other = f" from the reference's {theirs.name}" if theirs.name else " from the reference's"
+    size = "" if math.isinf(found.gap.error) else f" by {relative(found.gap.error)}"
+    more = f" So {'do' if paths[2:] else 'does'} {_listed(paths[1:])}." if paths[1:] else ""
+    return f"{ours} differs{other}{size}, before anything is computed.{more} No line is to blame."
+
+
+def _digits(error: float) -> str:
+    return f"{max(-math.log10(error), 0.0) + 0.0:.1f}"
+
+
+def rounding(loss: Loss, who: str, output: str, error: float) -> str:
+    line = f"{place_of(loss.entry)} of {who}" if who else "this line"
+    lost = _digits(loss.before / loss.after)
+    if loss.runs > 1:
+        told = f"{line} loses {lost} digits, a little in each of {loss.runs:,} runs"
+    elif loss.after < 2 * loss.before:
+        told = f"the error grows little by little, and most at {line}"
+    else:
+        left = "none" if loss.after >= 1 else _digits(loss.after)
+        told = (
+            f"{loss.entry.name} in {line} loses {lost} digits: its {loss.entry.dtype} result has"
+            f" {left} right, and what goes in has {_digits(loss.before)}"
+        )
+    end = "is not finite on one side" if math.isinf(error) else f"is off by {relative(error)}"
+    return f"The maths is the same, but {told}. In the end {output} {end}."
+
+
+def cause_of(loss: Loss) -> str:
+    entry = loss.entry
+    if loss.runs > 1 or not entry.has_numbers:
+        return ""
+    sizes = [source.fingerprint.scale for source in entry.sources if source.has_numbers]
+    if entry.name in ("sub", "add") and min(sizes, default=0) > 4 * entry.fingerprint.scale:
+        return (
+            f"Numbers near {number(max(sizes))} cancel. Rewrite it so that they need not, or"
+            " compute what leads here in a wider dtype."
+        )
+    return ""
+
+
+def compiled(entry: Entry, found: Counterpart, is_narrowed: bool) -> str:
+    if not is_narrowed:
+        return (
+            f"The compiled call's result {_apart(found)}, although its operations agree one by one."
+            " Compiled again up to this output it is right, so no line can be named: this one only"
+            " makes the output."
+        )
+    return (
+        f"The operations agree one by one. Compiled up to this {entry.name}, its result"
+        f" {_apart(found)}; compiled up to its operands, those are right."
+    )
+
+
+def compiled_reference(name: str, entry: Entry | None) -> str:
+    where = f", from {place_of(entry)} on" if entry else ""
+    return (
+        f"The operations agree one by one, but what {name} returns is not what its own operations"
+        f" give{where}. This line only makes the output."
+    )
+
+
+def passes(cures: Sequence[str]) -> str:
+    if not cures:
+        return "Switching off any one of XLA's usual optimizations does not cure it."
+    others = f" So does {_listed(cures[1:])}." if cures[1:] else ""
+    return (
+        f"Switching off XLA's pass {cures[0]} cures it: XLA_FLAGS=--xla_disable_hlo_passes="
+        f"{cures[0]}.{others}"
+    )
