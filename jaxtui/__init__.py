@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
     from jaxtui.stops.comparison import Divergence
+    from jaxtui.stops.finding import Finding as _Finding
     from jaxtui.stops.origin import NanOrigin
     from jaxtui.stops.stop import Stop
 
 __all__ = [
-    "Divergence", "NanOrigin", "breakpoint", "compare", "find_divergence", "find_nan", "install",
-    "layers", "load", "post_mortem", "record", "stop_on_nan", "watch",
+    "Divergence", "NanOrigin", "breakpoint", "check", "compare", "find_divergence", "find_nan",
+    "install", "layers", "load", "post_mortem", "record", "stop_on_nan", "watch",
 ]  # fmt: skip
 
 _T = TypeVar("_T")
@@ -99,6 +100,20 @@ def stop_on_nan(fn: _Callable[_P, _T]) -> _Callable[_P, _T]:
     from jaxtui.analyses.nans import functions
 
     return functions.stop_on_nan(fn)
+
+
+def check(fn: _Callable[..., Any], /, *args: Any, **kwargs: Any) -> "list[_Finding]":
+    """Call `fn` on copies of the arguments, and return the mistakes in it that stay finite.
+
+    They are those of `jaxtui run --checks`. In a test: `assert not jaxtui.check(step, state)`.
+    """
+    from jaxtui.jax_internals.needs import Part, problem_with
+
+    if problem := problem_with(Part.REPLAYS):  # An empty list would say that all is well.
+        raise RuntimeError(problem)
+    from jaxtui.analyses.checks import functions
+
+    return functions.check(fn, args, kwargs)
 
 
 def compare(

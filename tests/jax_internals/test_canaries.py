@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import pkgutil
 import sys
 import threading
@@ -107,6 +108,28 @@ def it_lets_any_array_pass(spy):
     assert spy.original(jnp.ones(3)) is None
     with pytest.raises(TypeError):
         spy.original("text")
+
+
+@canary("jax._src.ops.scatter:_scatter_update")
+def it_gets_the_mode_as_the_user_gave_it(spy):
+    calls = spy.listen()
+    for mode in None, "drop":
+        jnp.ones(3).at[1].add(1, mode=mode)
+    bind = inspect.signature(spy.original).bind
+    modes = [bind(*call.arguments, **call.keywords).arguments.get("mode") for call in calls]
+    assert modes == [None, "drop"]
+
+
+@canary("jax:custom_vjp.__call__")
+@canary("jax:custom_jvp.__call__")
+def a_function_with_a_rule_is_called_through_it_and_has_its_parts(spy):
+    calls = spy.listen()
+    by_vjp, by_jvp = jax.custom_vjp(jnp.sin), jax.custom_jvp(jnp.sin)
+    by_vjp.defvjp(lambda x: (x, x), backward := lambda x, g: (g,))
+    by_jvp.defjvp(forward := lambda primals, tangents: (*primals, *tangents))
+    by_vjp(by_jvp(1.0))
+    assert len(calls) == 1 and (by_vjp.bwd, by_jvp.jvp) == (backward, forward)
+    assert calls[0].arguments[0].fun is jnp.sin and calls[0].arguments[0].nondiff_argnums == ()
 
 
 @canary("jax._src.api:_vjp")

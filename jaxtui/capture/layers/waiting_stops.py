@@ -27,7 +27,7 @@ from jaxtui.capture.stack.templates import Slots, filler
 from jaxtui.capture.stack.traced_stack import TracedStack
 from jaxtui.capture.stop_probe import ProbeRun, StopProbe
 from jaxtui.engine.triggers import Trigger
-from jaxtui.inspection.variables.libraries import traits
+from jaxtui.inspection.variables.libraries import without_nnx_wrapper
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals.hooks.differentiation import Around
 from jaxtui.jax_internals.probes.host_call import Placement, call_host
@@ -195,7 +195,9 @@ def around_backward_pass() -> Around:
     """Call this before the forward pass."""
     before = _expected.value
 
-    def compiled(primals: Sequence[Any], backward: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    def compiled(
+        primals: Sequence[Any], loss: Any, backward: Callable[[], Sequence[Any]]
+    ) -> Sequence[Any]:
         traced, lacking = (now > then for now, then in zip(_expected.value, before, strict=True))
         if not traced:
             return backward()
@@ -207,7 +209,9 @@ def around_backward_pass() -> Around:
     return compiled if is_staging() else _eagerly
 
 
-def _eagerly(primals: Sequence[Any], backward: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+def _eagerly(
+    primals: Sequence[Any], loss: Any, backward: Callable[[], Sequence[Any]]
+) -> Sequence[Any]:
     queue = _eager_passes[sys._getframe()] = _Queue()
     try:
         gradients = backward()
@@ -242,8 +246,8 @@ def _is_taken(array: Any) -> bool:
 
 
 def _as_passed(arguments: Sequence[Any]) -> Any:
-    """As the user's `grad` returns them. NNX wraps a model's state for JAX."""
-    plain = [x.states[0] if "extract.NodeStates" in traits(x) else x for x in arguments]
+    """As the user's `grad` returns them."""
+    plain = list(map(without_nnx_wrapper, arguments))
     return plain[0] if len(plain) == 1 else tuple(plain)
 
 

@@ -40,6 +40,11 @@ def contents(variable: Any) -> Any:
     return parts.values[0] if parts and len(parts.values) == 1 else variable
 
 
+def without_nnx_wrapper(argument: Any) -> Any:
+    """The state that `nnx.grad` has wrapped to hand it to JAX. Anything else stays as it is."""
+    return argument.states[0] if "extract.NodeStates" in traits(argument) else argument
+
+
 def members(value: object) -> Parts | None:
     """One level of a value. An NNX object shows its submodules and variables, and no settings."""
     known = traits(value)

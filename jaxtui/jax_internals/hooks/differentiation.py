@@ -10,8 +10,8 @@ from typing import Any
 
 from jaxtui.jax_internals.hooks.registry import Patch
 
-Around = Callable[[Sequence[Any], Callable[[], Sequence[Any]]], Sequence[Any]]
-"""Gets the arguments that are differentiated, and must return what the backward pass returns."""
+Around = Callable[[Sequence[Any], Any, Callable[[], Sequence[Any]]], Sequence[Any]]
+"""Gets the differentiated arguments and the loss, and returns what the backward pass returns."""
 Observer = Callable[[], Around | None]
 """Is called before the forward pass."""
 _observers: list[Observer] = []
@@ -30,7 +30,7 @@ def _observed(vjp: Any) -> Any:
         arounds = [around for observer in _observers if is_grad and (around := observer())]
         result, backward, *rest = vjp(function, *primals, **keywords)
         for around in arounds:
-            backward = _BackwardPass(backward, functools.partial(around, primals))
+            backward = _BackwardPass(backward, functools.partial(around, primals, result))
         return result, backward, *rest
 
     return differentiate

@@ -108,6 +108,8 @@ class ProgramBuilder:
         is_needed = name in _NODES or self._answers.may_fail(params.get("callback"))
         if name == "device_put":
             return self._placed(equation, inputs, site)
+        if name == "stop_gradient":
+            self._program.stopped.update(inputs)
         if name in _IDENTITIES or not (equation.outvars or is_needed):
             return inputs[: len(equation.outvars)]  # With no results, it can only be an effect.
         if name == "io_callback" and not self._answers.can_repeat(params["callback"]):

@@ -195,6 +195,8 @@ class Program:
     constant_sites: dict[int, Site] = field(default_factory=dict)
     """Where each constant is brought in."""
     types: list[Any] = field(default_factory=list)
+    stopped: set[int] = field(default_factory=set)
+    """The slots that go into a `stop_gradient`, which is no operation here."""
 
     @functools.cached_property
     def producers(self) -> dict[int, int]:

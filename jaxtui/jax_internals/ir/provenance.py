@@ -28,6 +28,15 @@ def is_gradient(array: Any) -> bool:
     return traceback is not None and any(map(is_backward_pass, traceback.raw_frames()[0]))
 
 
+def may_be_zeros(gradient: Any) -> bool:
+    """False if a backward pass is known to have computed it."""
+    equation = getattr(gradient, "parent", None)
+    return equation is None or equation.primitive.name in (
+        "broadcast_in_dim",
+        "convert_element_type",
+    )
+
+
 def is_backward_pass(code: CodeType) -> bool:
     return code.co_name.startswith("backward_pass") and is_jax_file(code.co_filename)
 

@@ -20,7 +20,7 @@ from jaxtui.jax_internals.ir.nodes import Address, Cond, Loop, Op, Program, Unre
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.seen_scans import ScanWatcher, SeenScan, traced_address
 from jaxtui.replay.recording.windows import Windows, has_lines
-from jaxtui.replay.walker.staging import Route, stage_program
+from jaxtui.replay.walker.staging import Listener, Route, stage_program
 from jaxtui.replay.walker.stand_ins import is_breakpoint, send
 from jaxtui.session.held_call import Firing
 
@@ -112,8 +112,8 @@ def compiled_facts(
     return known
 
 
-class _Locator:
-    """The call, compiled with breakpoints that tell where they fire. It is their `Listener`."""
+class _Locator(Listener):
+    """The call, compiled with breakpoints that tell where they fire."""
 
     def __init__(
         self, call: Replayable, keys: Mapping[Any, object], device: int, windows: Windows | None
@@ -167,7 +167,9 @@ class _Locator:
         if self.watcher:
             self.watcher.on_loop(self._wanted, op, operands, results, route)
 
-    def on_breakpoint(self, op: Op, values: Sequence[Any], route: Route) -> None:
+    def on_probe(self, op: Op, values: Sequence[Any], route: Route) -> None:
+        if not is_breakpoint(op):
+            return
         key, address = self._keys[op.params["probe"]], (*route.address, op.position)
         here = traced_address(address)
         axes = jax.sharding.get_abstract_mesh().manual_axes

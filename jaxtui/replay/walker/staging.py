@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
@@ -33,19 +33,27 @@ def interpret(
     return [values[slot] for slot in program.outputs]
 
 
-class Listener(Protocol):
-    """Hears of a program's breakpoints and loops while it is traced, with the way to each."""
+class Listener:
+    """Hears of a program while it is traced, with the way to each part. Override what you need."""
 
     def follows(self, op: Op) -> bool:
         """Whether it wants to hear of what is inside."""
+        return True
 
-    def on_breakpoint(self, op: Op, values: Sequence[Any], route: "Route") -> None: ...
+    def apply(self, op: Op, values: Sequence[Any], route: "Route") -> Sequence[Any]:
+        """Trace an operation that has no bodies."""
+        return op.bind(values)
 
-    def on_step(self, carry: Sequence[Any], route: "Route") -> None: ...
+    def on_probe(self, op: Op, values: Sequence[Any], route: "Route") -> None:
+        """A breakpoint, or a mark."""
+
+    def on_step(self, carry: Sequence[Any], route: "Route") -> None:
+        """A loop's body is about to be traced."""
 
     def on_loop(
         self, op: Op, operands: Sequence[Any], results: Sequence[Any], route: "Route"
-    ) -> None: ...
+    ) -> None:
+        """It has been traced."""
 
 
 @dataclass(frozen=True)
@@ -67,15 +75,14 @@ class Route:
 
 def stage(op: Op, values: Sequence[Any], route: Route | None = None) -> Sequence[Any]:
     """Trace one operation. Control flow is built anew, from bodies that have no side effects."""
-    if is_breakpoint(op):
-        if route:
-            route.listener.on_breakpoint(op, values, route)
-        else:
-            send(values[0], values[1:], lambda *arrays: None)
     if isinstance(op, ProbeOp):
+        if route:
+            route.listener.on_probe(op, values, route)
+        elif is_breakpoint(op):
+            send(values[0], values[1:], lambda *arrays: None)
         return ()
     if not op.bodies:
-        return op.bind(values)
+        return route.listener.apply(op, values, route) if route else op.bind(values)
     if route and not route.listener.follows(op):
         route = None
     if isinstance(op, Loop):

@@ -1,0 +1,16 @@
+"""Finds the mistakes that raise nothing and stay finite, and stops on their lines.
+
+Launches come in through `guard`, and single functions through `functions`. An `Examiner` puts each
+call of one trace to the checks, one module for each kind, and `report` makes a stop of a `Mistake`.
+The checks run programs of their own beside the user's, which stays as it is. Start with `examiner`.
+"""
+
+from collections.abc import Collection
+
+FLAGS = {"--checks": "stop at mistakes that stay finite, such as a bad index or a reused key"}
+
+
+def start(flags: Collection[str]) -> None:
+    from jaxtui.analyses.checks.guard import check_everywhere
+
+    check_everywhere()

@@ -1,0 +1,53 @@
+"""`jaxtui.check`: all the checks on one call of one function, jitted or not."""
+
+import linecache
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxtui.analyses.checks import updates
+from jaxtui.analyses.checks.examiner import Examiner
+from jaxtui.analyses.checks.mistake import Mistake
+from jaxtui.analyses.checks.report import iterations_of
+from jaxtui.analyses.checks.tracing import noting
+from jaxtui.base import progress
+from jaxtui.inspection.variables.mapper import ArrayMapper
+from jaxtui.jax_internals.ir.nodes import Program
+from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.replay.attempt import replaying
+from jaxtui.replay.eager_run import Function, check_is_function, name_of, run_eagerly
+from jaxtui.session.session import breakpoints_ignored
+from jaxtui.stops.finding import Finding
+
+
+def check(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Finding]:
+    check_is_function(function, "check")
+    if tracing.is_transformed():
+        raise TypeError("check needs real arrays. Call it outside jit, vmap and grad.")
+    # A training step updates its modules, and the caller's must stay as they are.
+    args, kwargs = ArrayMapper(lambda array: array, copies_all=True)((tuple(args), dict(kwargs)))
+    with progress.shown(f"checking {name_of(function)}"):
+        with breakpoints_ignored(), noting():
+            run = run_eagerly(function, args, kwargs, has_marks=False)
+        with replaying() as attempt:
+            examiner = Examiner(call := run.replayable())
+            mistakes = list(examiner.examine(call))
+            for number in range(1, updates.CALLS):  # One call has to stand for several.
+                mistakes += examiner.updates.examine(call.arguments, number)
+    if attempt.reason:  # An empty list would say that all is well.
+        raise RuntimeError(f"{run.name} cannot be checked: {attempt.reason}.")
+    firsts = {mistake.identity: mistake for mistake in reversed(mistakes)}
+    return [
+        _finding(mistake, call.program)
+        for mistake in mistakes
+        if mistake is firsts[mistake.identity]
+    ]
+
+
+def _finding(mistake: Mistake, program: Program) -> Finding:
+    line = mistake.line or SourceLine("", 0, "")
+    return Finding(
+        line.filename, line.lineno, line.qualname.rpartition(".")[2],
+        linecache.getline(line.filename, line.lineno).strip(),
+        str(mistake.reason), mistake.description, mistake.hint, iterations_of(mistake, program),
+    )  # fmt: skip

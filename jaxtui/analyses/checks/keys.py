@@ -1,0 +1,108 @@
+"""`key reused`: two draws get the same key. That is told from the keys' values, typed or raw."""
+
+import linecache
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxtui.analyses.checks.flow import PlacedOp
+from jaxtui.analyses.checks.mistake import Mistake, Reason, place_of
+from jaxtui.analyses.checks.observing import Observation, Sighting
+from jaxtui.jax_internals.ir.nodes import Op, Program
+
+_STEPS = 3
+_SPLIT = "Give each draw a key of its own: `key, fresh = jax.random.split(key)`."
+
+
+class KeyCheck:
+    """For the first few calls of one trace."""
+
+    def __init__(self, program: Program, ops: Sequence[PlacedOp], live: Collection[Op]) -> None:
+        self._draws = {x.op: x for x in ops if x.op in live and _is_first_draw(x)}
+        self._observe = Observation(program, self._draws, _key_bits, _STEPS)
+        self._trains = any(x.op.site.is_backward and x.op in live for x in ops)
+        self._last_call: set[tuple[Op, bytes]] = set()
+        self._last_arguments: list[weakref.ref[Any]] = []
+
+    def examine(self, arguments: Sequence[Any]) -> Iterator[Mistake]:
+        first_uses: dict[tuple[bytes, bool], Sighting] = {}
+        # With the very same arguments, a call is being timed or tested.
+        own = [x for x in arguments if isinstance(x, jax.Array)]
+        is_repeat = own and [id(ref()) for ref in self._last_arguments] == list(map(id, own))
+        before = self._last_call if self._trains and not is_repeat else set()
+        self._last_call, self._last_arguments = set(), list(map(weakref.ref, own))
+        for seen in self._observe(arguments):
+            (bits,) = seen.arrays
+            for key in dict.fromkeys(row.tobytes() for row in bits.reshape(-1, bits.shape[-1])):
+                self._last_call.add((seen.op, key))
+                # A loss and its gradient, computed apart, have to share their draws.
+                first = first_uses.setdefault((key, seen.op.site.is_differentiated), seen)
+                if first is not seen and not self._are_one_draw(first, seen):
+                    yield _within_a_call(first, seen)
+                    break
+                if (seen.op, key) in before:
+                    yield _in_each_call(seen)
+                    break
+
+    def _are_one_draw(self, first: Sighting, second: Sighting) -> bool:
+        """Each device of a `shard_map` reports. Or only one of the two is ever chosen."""
+        if first.op is second.op:
+            return first.steps == second.steps
+        program = self._draws[first.op].program
+        return program is self._draws[second.op].program and _are_alternatives(
+            program, first.op, second.op
+        )
+
+
+def _is_first_draw(placed: PlacedOp) -> bool:
+    site = placed.op.site
+    is_repeat = "(transpose)" in site.scopes or "rematted_computation" in site.scopes
+    return placed.op.name == "random_bits" and not (is_repeat or placed.is_in_solver)
+
+
+def _key_bits(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    return [jax.random.key_data(operands[0])]
+
+
+def _are_alternatives(program: Program, one: Op, other: Op) -> bool:
+    """Under `vmap`, a `cond` runs all its branches, and a select chooses among their results."""
+    sources: dict[int, frozenset[Op]] = {op.outputs[0]: frozenset([op]) for op in (one, other)}
+    has_met = False
+    for op in program.ops:
+        parts = [sources.get(slot, frozenset()) for slot in op.inputs]
+        if not (joined := frozenset[Op]().union(*parts)):
+            continue
+        if len(joined) == 2:
+            if op.name != "select_n" or parts[0]:
+                return False
+            has_met = True
+        else:
+            sources.update(dict.fromkeys(op.outputs, joined))
+    return has_met
+
+
+def _within_a_call(first: Sighting, second: Sighting) -> Mistake:
+    if first.op is second.op:
+        text = "This draw gets the same key in each iteration, so they all draw the same numbers."
+        fix = "Split the key in the loop's carry, or use `jax.random.fold_in(key, i)`."
+        return Mistake(Reason.KEY, second.op, text, fix, second.steps)
+    line = first.op.site.line
+    source = linecache.getline(line.filename, line.lineno).strip() if line else ""
+    is_same_line = line == second.op.site.line
+    earlier = "an earlier one of this line" if is_same_line else f"the one at {place_of(line)}"
+    text = f"This draw has the same key as {earlier}, so their numbers are correlated."
+    return Mistake(
+        Reason.KEY, second.op, text + f"\n    {source}" * (not is_same_line), _SPLIT, second.steps
+    )
+
+
+def _in_each_call(seen: Sighting) -> Mistake:
+    return Mistake(
+        Reason.KEY,
+        seen.op,
+        "This draw has the same key as in the call before, so each training step draws the same.",
+        "Pass a new key to each call, such as `jax.random.fold_in(key, step)`.",
+        seen.steps,
+    )

@@ -1,0 +1,47 @@
+"""What a check has found."""
+
+import enum
+import os
+from dataclasses import dataclass
+
+from jaxtui.jax_internals.ir.nodes import Op
+from jaxtui.jax_internals.ir.sites import SourceLine
+
+
+class Reason(enum.StrEnum):
+    """As the header has it."""
+
+    INDEX = "index out of range"
+    BROADCAST = "broadcast"
+    KEY = "key reused"
+    WRONG_GRADIENT = "wrong gradient"
+    NO_GRADIENT = "no gradient"
+    OVERFLOW = "integer overflow"
+    UPDATE = "update lost"
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """One run of an operation that does harm, with the words for it."""
+
+    reason: Reason
+    op: Op
+    description: str
+    hint: str
+    steps: tuple[int, ...] = ()
+    """Of the loops around it, outermost first. The first, for those that it leaves out."""
+    elsewhere: SourceLine | None = None
+    """Its line, if the operation's traceback does not lead there."""
+
+    @property
+    def line(self) -> SourceLine | None:
+        return self.elsewhere or self.op.site.line
+
+    @property
+    def identity(self) -> object:
+        """Mistakes that have the same one are reported once."""
+        return self.reason, self.line
+
+
+def place_of(line: SourceLine | None) -> str:
+    return f"{os.path.basename(line.filename)}:{line.lineno}" if line else "an unknown line"

@@ -1,0 +1,94 @@
+"""Makes the stop for a mistake: on its line, with the variables there and its operands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from jaxtui.analyses.checks.flow import placed_ops
+from jaxtui.analyses.checks.mistake import Mistake
+from jaxtui.jax_internals.ir.nodes import Loop, Op, Program, Unreplayable
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.replay.attempt import replaying
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.op_stop import SeenOp, stop_at
+from jaxtui.replay.walker.forward import BodyRun, Observer, Value, Walker
+from jaxtui.replay.walker.loops import LoopRun
+from jaxtui.replay.walker.machines import Machine
+from jaxtui.stops.stop import Stop
+
+
+def stop_for(
+    mistake: Mistake, call: Replayable, base: Stop, marked: Callable[[], Replayable]
+) -> Stop:
+    """`marked` gives the same call with marks. Without it the stop has only the line."""
+    with replaying(is_interruptible=True) as attempt:
+        again = marked()
+        twin = _twin_of(mistake.op, call.program, again.program)
+        stop = stop_at(_seen(twin, mistake.steps, again), again, base)
+    if attempt.reason:
+        seen = SeenOp(mistake.op, Machine(), iterations_of(mistake, call.program))
+        stop = stop_at(seen, replace(call, program=Program()), base, why_unmarked=attempt.reason)
+    notices = mistake.description, mistake.hint, *stop.notices
+    return replace(stop, reason=str(mistake.reason), notices=notices)
+
+
+def iterations_of(mistake: Mistake, program: Program) -> tuple[int, ...]:
+    steps = _steps_by_loop(mistake.op, mistake.steps, program)
+    return tuple(int(op.iteration(step)) for op, step in steps.items() if not op.site.builtins)
+
+
+def _steps_by_loop(op: Op, steps: Sequence[int], program: Program) -> dict[Loop, int]:
+    around = next(x.around for x in placed_ops(program) if x.op is op)
+    loops = [one for one in around if isinstance(one, Loop)]
+    return dict.fromkeys(loops, 0) | dict(zip(loops, steps, strict=False))
+
+
+def _twin_of(op: Op, program: Program, other: Program) -> Op:
+    def likeness(one: Op) -> object:
+        places = [place for place in one.site.places if not is_hidden(place.filename)]
+        kinds = [(x.aval.shape, x.aval.dtype) for x in one.equation.outvars]
+        return one.name, places[:1], one.site.line, one.site.is_backward, kinds
+
+    wanted = likeness(op)
+    ours, theirs = (
+        [x for x in one.all_ops() if x.name == op.name and likeness(x) == wanted]
+        for one in (program, other)
+    )
+    if len(ours) != len(theirs):
+        raise Unreplayable("a second trace of the function has other operations on that line")
+    return theirs[ours.index(op)]
+
+
+class _Arrived(Exception):
+    pass
+
+
+class _Seeker(Observer):
+    """Goes straight to one run of one operation."""
+
+    def __init__(self, op: Op, steps: dict[Loop, int]) -> None:
+        self._op, self._steps = op, steps
+
+    def enters(self, op: Op) -> bool:
+        return any(inner is self._op for inner in op.inner_ops())
+
+    def steps_to_enter(self, loop: LoopRun, where: BodyRun) -> tuple[range, int]:
+        step = self._steps[loop.op]
+        return range(step, step + 1), 0
+
+    def on_op(
+        self, op: Op, operands: Sequence[Value], results: Sequence[Value], where: BodyRun
+    ) -> None:
+        if op is self._op:
+            arrays = [value.array for value in operands]
+            raise _Arrived(SeenOp(op, where.machine, where.iterations, arrays, results[0].array))
+
+
+def _seen(op: Op, steps: Sequence[int], call: Replayable) -> SeenOp:
+    try:
+        Walker(_Seeker(op, _steps_by_loop(op, steps, call.program))).walk(
+            call.program, call.arguments
+        )
+    except _Arrived as arrived:
+        seen: SeenOp = arrived.args[0]
+        return seen
+    raise Unreplayable("its replay does not come to that line")

@@ -1,0 +1,46 @@
+"""Has a trace keep what the checks need and JAX drops: which functions have rules, and more."""
+
+import functools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from jaxtui.analyses.checks.cuts import mark_gradients
+from jaxtui.analyses.checks.rules import mark_call
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.per_thread import PerThread
+from jaxtui.jax_internals.hooks import differentiation, intentions
+from jaxtui.jax_internals.hooks.cache_keys import traced_apart
+from jaxtui.jax_internals.hooks.eager_trace import is_recorded
+from jaxtui.jax_internals.stack.tracing import is_staging
+
+_everywhere = threading.Event()
+_in_block = PerThread(False)
+
+
+def note_everywhere() -> None:
+    _install()
+    _everywhere.set()
+
+
+@contextmanager
+def noting() -> Iterator[None]:
+    _install()
+    with _in_block.set_to(True), traced_apart("checks"):
+        yield
+
+
+def _is_on() -> bool:
+    return (_everywhere.is_set() or _in_block.value) and (is_staging() or is_recorded())
+
+
+@functools.cache
+def _install() -> None:
+    differentiation.observe(lambda: mark_gradients if _is_on() else None)
+    intentions.observe(_is_on, _on_custom_call)
+
+
+def _on_custom_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    with faults_reported("note a custom rule"):
+        mark_call(function, arguments, keywords)

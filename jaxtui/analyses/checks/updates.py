@@ -1,0 +1,88 @@
+"""`update lost`: what is added to a state in a short float is rounded away, call after call."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.analyses.checks.flow import behind
+from jaxtui.analyses.checks.mistake import Mistake, Reason
+from jaxtui.analyses.checks.observing import Observation
+from jaxtui.base.text import number
+from jaxtui.jax_internals.ir.nodes import Op, Program
+from jaxtui.replay.walker.floats import is_float
+
+CALLS = 3
+_NEARLY_ALL = 0.95
+_CASTS = ("convert_element_type", "sharding_constraint")
+
+
+class UpdateCheck:
+    """Each look runs the call once more, so it looks at three calls in a row, ever more rarely."""
+
+    def __init__(self, program: Program, name_of: Callable[[int], str]) -> None:
+        self._program, self._name_of = program, name_of
+        self._states = dict(_updates_in(program))
+        self._observe = Observation(program, self._states, self._measure, 1)
+        self._first_sizes: dict[Op, float] = {}
+        self._streaks: defaultdict[Op, list[float]] = defaultdict(list)
+
+    def examine(self, arguments: Sequence[Any], call: int) -> Iterator[Mistake]:
+        since = call if call < 16 else call - (1 << call.bit_length() - 1)
+        if since >= CALLS:
+            self._streaks.clear()
+            return
+        for seen in self._observe(arguments):
+            op, (share, size, state_size) = seen.op, map(float, seen.arrays)
+            first = self._first_sizes.setdefault(op, size)
+            # One that has shrunk has converged, as has one that float32 would lose too.
+            if not (share >= _NEARLY_ALL and size >= max(first / 2, 1e-6 * state_size)):
+                self._streaks[op].clear()
+                continue
+            (streak := self._streaks[op]).append(size)
+            if len(streak) == CALLS and streak[-1] < 1.2 * streak[0]:  # Else it is warming up.
+                yield self._mistake(op, share, size, state_size)
+
+    def _measure(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+        slot, side = self._states[op]
+        info, (result,) = jnp.finfo(self._program.types[slot].dtype), op.bind(operands)
+        # XLA may keep more digits than the dtype has, until the result is stored.
+        state, update, result = (
+            jnp.broadcast_to(x, result.shape).astype(np.float32)
+            for x in (operands[side], operands[1 - side], result)
+        )
+        moves, is_same = (
+            update != 0,
+            jax.lax.reduce_precision(result, info.nexp, info.nmant) == state,
+        )
+        count = jnp.maximum(moves.sum(dtype=np.float32), 1)
+        parts = is_same.astype(np.float32), jnp.abs(update), jnp.abs(state)
+        return [jnp.where(moves, part, 0).sum() / count for part in parts]
+
+    def _mistake(self, op: Op, share: float, size: float, state_size: float) -> Mistake:
+        slot = self._states[op][0]
+        name = self._name_of(self._program.inputs.index(slot))
+        return Mistake(
+            Reason.UPDATE,
+            op,
+            f"{share:.0%} of the update to {name} vanishes in {self._program.types[slot].dtype}: it"
+            f" is about {number(size, 2)}, beside values of about {number(state_size, 2)}.",
+            "Keep the state in float32, and cast it down only where it is used.",
+        )
+
+
+def _updates_in(program: Program) -> Iterator[tuple[Op, tuple[int, int]]]:
+    """Each sum that gives an output, with the argument that it adds to and that one's side."""
+    for output in program.outputs:
+        kind, op = program.types[output], program.producer(behind(program, output, _CASTS))
+        if not (is_float(kind) and kind.dtype.itemsize < 4 and op and op.name in ("add", "sub")):
+            continue
+        for side in (0, 1)[: 1 + (op.name == "add")]:
+            slot = behind(program, op.inputs[side], _CASTS)
+            state = program.types[slot]
+            if slot in program.inputs and (state.shape, state.dtype) == (kind.shape, kind.dtype):
+                yield op, (slot, side)
+                break
