@@ -5,7 +5,18 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-GROUPS = ("capture", "steps", "replay", "nans", "scale", "app", "arrays", "dumps", "startup")
+GROUPS = (
+    "capture",
+    "steps",
+    "replay",
+    "nans",
+    "checks",
+    "scale",
+    "app",
+    "arrays",
+    "dumps",
+    "startup",
+)
 """What runs by default. `python -m benchmarks endurance` has to be asked for."""
 
 print(

@@ -28,7 +28,7 @@ FACING_JAX = (
     "quitting", "run", "stepping", "token", "watch", "breakpoint_table", "device_statistics",
     "differential", "faithful_steps", "other_threads", "signals", "transparency",
     "nan_verdicts", "shortcuts", "passes", "places", "rewinding", "ahead_of_time", "refs",
-    "accelerators", "transforms_around", "partings", "modes", "sides",
+    "accelerators", "transforms_around", "partings", "modes", "sides", "kinds_of_mistake",
 )  # fmt: skip
 # `make test-long` runs these.
 LONG = ("demos", "device_check", "transformer", "differential", "libraries", "training_runs")

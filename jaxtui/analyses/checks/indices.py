@@ -1,7 +1,9 @@
 """`index out of range`: the operations that clamp, drop or wrap an index without a word."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import jax
@@ -14,13 +16,15 @@ from jaxtui.analyses.checks.ranges import Ranges, is_within
 from jaxtui.analyses.checks.sentinel import Choose, Watch
 from jaxtui.jax_internals.hooks.intentions import ASKED_SCOPE
 from jaxtui.jax_internals.ir.nodes import Op, Program
+from jaxtui.jax_internals.ir.sites import is_jax_file
+from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.stops.summary import Index
 
 _MODE = jax.lax.GatherScatterMode
 _INDEXING = frozenset(
     {"_take", "take_along_axis", "_one_hot", "_where", "_gather", "_scatter_impl"}
 )
-"""JAX's other jitted functions, such as `bincount`, go out of range by design."""
+_ROUTINES, _OF_ARRAYS = frozenset({"numpy", "scipy", "image"}), ("indexing", "array_methods")
 _FIX = (
     "Check the data against the size. If this is padding, mask the result, or say what you mean"
     ' with `mode="clip"`, `"drop"`, or `"fill"` and a `fill_value`.'
@@ -120,7 +124,7 @@ def index_watches(ops: Sequence[PlacedOp], top: Program, ranges: Ranges) -> Iter
         op, program = placed.op, placed.program
         if placed.is_in_solver or ASKED_SCOPE in op.site.scopes:
             continue
-        if not _INDEXING.issuperset(op.site.builtins):
+        if not _is_plain_indexing(op):
             continue
         if op.name == "eq" and "_one_hot" in op.site.builtins:
             shapes = [program.types[slot].shape for slot in op.inputs]
@@ -137,6 +141,19 @@ def index_watches(ops: Sequence[PlacedOp], top: Program, ranges: Ranges) -> Iter
             for slot, size in zip(sources, watch.sizes, strict=True):
                 if program is top and (choice := _wrapping_data(top, slot)) and size > 1:
                     yield _Wrapped(choice, size)
+
+
+def _is_plain_indexing(op: Op) -> bool:
+    """Not a part of one of JAX's routines, such as `bincount`: they go out of range by design."""
+    files = itertools.takewhile(_is_machinery, (place.filename for place in op.site.places))
+    routines = (
+        path for path in map(PurePath, files) if not _ROUTINES.isdisjoint(path.parts[-3:-1])
+    )
+    return _INDEXING.issuperset(op.site.builtins) and all(x.stem in _OF_ARRAYS for x in routines)
+
+
+def _is_machinery(filename: str) -> bool:
+    return is_jax_file(filename) or is_hidden(filename)
 
 
 def _bounded(op: Op, program: Program) -> _Bounded | None:

@@ -42,7 +42,7 @@ class Observation(Listener):
         def run(*arguments: Any) -> None:
             stage_program(program, *arguments, route=Route(self))
 
-        self._compiled = jax.jit(run)
+        self._compiled = compiled_quickly(run)
 
     def __call__(self, arguments: Sequence[Any]) -> list[Sighting]:
         """In the order of the program's text, and then by step."""
@@ -65,6 +65,11 @@ class Observation(Listener):
 
     def _note(self, op: Op, steps: Array, *arrays: Array) -> None:
         self._seen.append(Sighting(op, tuple(steps.tolist()), list(map(np.array, arrays))))
+
+
+def compiled_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For what runs only a few times."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def steps_along(route: Route) -> Any:

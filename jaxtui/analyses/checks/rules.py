@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxtui.analyses.checks.flow import PlacedOp
 from jaxtui.analyses.checks.mistake import Mistake, Reason
-from jaxtui.analyses.checks.observing import Observation, Sighting
+from jaxtui.analyses.checks.observing import Observation, Sighting, compiled_quickly
 from jaxtui.base.log import warn_once
 from jaxtui.base.text import error_line, number
 from jaxtui.jax_internals.arrays import is_key
@@ -21,11 +21,12 @@ from jaxtui.jax_internals.ir.sites import SourceLine
 from jaxtui.jax_internals.probes.probe import bind_probe
 from jaxtui.replay.recording.marks import Mark
 from jaxtui.replay.recording.unnoticed import unnoticed
+from jaxtui.replay.walker.floats import is_float
 from jaxtui.stops.source import is_library
 
 _STEPS_OF_A_STAIR = frozenset({"round", "floor", "ceil", "sign", "stop_gradient"})
 _MAX_LANES = 256
-_TOLERANCE, _ROUNDINGS = 0.02, 30
+_TOLERANCE, _ROUNDINGS = 0.02, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,9 +74,11 @@ def wrong_rules(
 ) -> Iterator[Mistake]:
     """Each rule is tried at the operands of its function's first call."""
     probes = (x.op for x in ops if isinstance(x.op, ProbeOp) and isinstance(x.op.probe, _CallMark))
-    firsts = {op.probe.rule: op for op in reversed(list(probes))}
+    # A forward rule may call its own function, and no gradient flows through that call.
+    calls = {(op.probe.rule, op.site.line): op for op in reversed(list(probes))}
     backwards = [x.op for x in reversed(ops) if x.op in live]
-    lines: dict[Op, Op] = {op: x for op in firsts.values() if (x := _in_its_rule(op, backwards))}
+    used = {op.probe.rule: (op, x) for op in calls.values() if (x := _in_its_rule(op, backwards))}
+    lines: dict[Op, Op] = dict(used.values())
     tried = set()
     for seen in Observation(program, lines, lambda op, values: values[1:], 1)(arguments):
         mark = seen.op.params["probe"]
@@ -101,7 +104,12 @@ def _tried(mark: _CallMark, seen: Sighting, line: Op) -> Iterator[Mistake]:
     name, lanes = getattr(mark.function, "__name__", "its function"), _by_lane(seen)
     try:
         with unnoticed():
-            gaps = _disagreements(mark, lanes) if _has_derivative(mark, lanes) else []
+            traced = jax.make_jaxpr(lambda *x: mark.call(mark.function.fun, x))(
+                *(x[0] for x in lanes)
+            )
+            gaps = (
+                _disagreements(mark, lanes, _tolerance(traced)) if _has_derivative(traced) else []
+            )
     except Exception as error:  # noqa: BLE001  # The function is the user's.
         warn_once(f"--checks cannot try the rule of {name}: {error_line(error)}")
         return
@@ -132,16 +140,23 @@ def _by_lane(seen: Sighting) -> list[Any]:
     return lanes
 
 
-def _has_derivative(mark: _CallMark, lanes: Sequence[Any]) -> bool:
+def _has_derivative(traced: Any) -> bool:
     """A rule for a staircase, or for an identity, is there to give another one on purpose."""
-    first = [x[0] for x in lanes]
-    traced = jax.make_jaxpr(lambda *x: mark.call(mark.function.fun, x))(*first)
     equations = [equation for inner in jaxprs_within(traced) for equation in inner.eqns]
     is_identity = all(any(x is y for y in traced.jaxpr.invars) for x in traced.jaxpr.outvars)
     return not is_identity and not any(e.primitive.name in _STEPS_OF_A_STAIR for e in equations)
 
 
-def _disagreements(mark: _CallMark, lanes: Sequence[Any]) -> list[tuple[Any, ...]]:
+def _tolerance(traced: Any) -> float:
+    """As a share of the gradient's norm."""
+    results = (x for inner in jaxprs_within(traced) for e in inner.eqns for x in e.outvars)
+    dtypes = {x.aval.dtype for x in results if is_float(x.aval)}
+    return max([_TOLERANCE, *(_ROUNDINGS * float(jnp.finfo(dtype).eps) for dtype in dtypes)])
+
+
+def _disagreements(
+    mark: _CallMark, lanes: Sequence[Any], tolerance: float
+) -> list[tuple[Any, ...]]:
     free = [at for at, is_constant in enumerate(mark.is_constant) if not is_constant]
 
     def gradients(*arrays: Any) -> list[Any]:
@@ -158,20 +173,22 @@ def _disagreements(mark: _CallMark, lanes: Sequence[Any]) -> list[tuple[Any, ...
         return found
 
     # At a kink, such as relu's at zero, either slope is right. So they must also differ nearby.
-    random, compiled = np.random.default_rng(1), jax.jit(jax.vmap(gradients))
+    random, compiled = np.random.default_rng(1), compiled_quickly(jax.vmap(gradients))
     nearby = [
         (x + random.normal(size=x.shape) * 1e-2 * (abs(x) + 1e-2)).astype(x.dtype)
         if at in free
         else x
         for at, x in enumerate(lanes)
     ]
-    here, there = (list(map(_gap, *compiled(*arrays))) for arrays in (lanes, nearby))
+    here, there = (
+        [_gap(one, other, tolerance) for one, other in zip(*compiled(*arrays), strict=True)]
+        for arrays in (lanes, nearby)
+    )
     return [(at, *gap) for at, gap, also in zip(free, here, there, strict=True) if gap and also]
 
 
-def _gap(by_rule: Any, derived: Any) -> tuple[Any, ...] | None:
+def _gap(by_rule: Any, derived: Any, tolerance: float) -> tuple[Any, ...] | None:
     """An argument that gets zeros from either is left out of the differentiation on purpose."""
-    tolerance = max(_TOLERANCE, _ROUNDINGS * float(jnp.finfo(derived.dtype).eps))
     theirs, ours = (np.asarray(x).astype(np.float64) for x in (by_rule, derived))
     # Where JAX's own overflows or underflows, the rule is the better one.
     is_useful = np.isfinite(ours) & np.isfinite(theirs) & (ours != 0)

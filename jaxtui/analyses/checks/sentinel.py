@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxtui.analyses.checks.mistake import Mistake, Reason
-from jaxtui.analyses.checks.observing import steps_along
+from jaxtui.analyses.checks.observing import compiled_quickly, steps_along
 from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.nodes import Op, Program
 from jaxtui.replay.walker.staging import Listener, Route, stage_program
@@ -75,7 +75,7 @@ class Sentinel:
         self._positions = {key: position for position, key in enumerate(keys)}
         self._lines = [_Line() for _ in keys]
         self._alarms: defaultdict[int, list[_Alarm]] = defaultdict(list)
-        self._watching, self._trying = jax.jit(self._watch), jax.jit(self._try)
+        self._watching, self._trying = jax.jit(self._watch), compiled_quickly(self._try)
 
     def examine(self, arguments: Sequence[Any], call: int) -> Iterator[Mistake]:
         is_on = np.array([line.resumes_at <= call for line in self._lines], bool)
@@ -94,7 +94,8 @@ class Sentinel:
             def does_harm(numbers: Sequence[int], position: int = position) -> bool:
                 chosen = np.array([min(numbers), max(numbers)]).astype(np.int32)
                 outputs = self._trying(np.int32(position), chosen, *arguments)
-                return any(not _are_same(outputs[at], x) for at, x in as_it_is().items())
+                before, is_steady = as_it_is()
+                return bool((is_steady & ~np.asarray(_are_same(before, outputs))).any())
 
             if does_harm(numbers):
                 line.resumes_at = np.inf
@@ -104,10 +105,10 @@ class Sentinel:
             else:
                 line.harmless += numbers
 
-    def _steady_outputs(self, arguments: Sequence[Any]) -> dict[int, Any]:
-        """A GPU may add in another order each time."""
+    def _steady_outputs(self, arguments: Sequence[Any]) -> tuple[Any, Array]:
+        """The outputs, and which are the same each time. A GPU may add in another order."""
         one, other = (self._trying(np.int32(-1), np.zeros(2, np.int32), *arguments) for _ in "12")
-        return {at: x for at, x in enumerate(one) if _are_same(x, other[at])}
+        return one, np.asarray(_are_same(one, other))
 
     def _watch(self, is_on: Any, known: Any, counts: Any, *arguments: Any) -> Any:
         def apply(op: Op, operands: Sequence[Any], route: Route) -> Sequence[Any]:
@@ -178,6 +179,7 @@ def _as_int32(numbers: Any) -> Any:
     return (numbers.clip(info.min, info.max) if numbers.dtype == np.int64 else numbers).astype("i4")
 
 
-@jax.jit
-def _are_same(one: Any, other: Any) -> Any:
-    return ((one == other) | ((one != one) & (other != other))).all()
+@compiled_quickly
+def _are_same(ones: Sequence[Any], others: Sequence[Any]) -> Any:
+    pairs = zip(ones, others, strict=True)
+    return jnp.array([((a == b) | ((a != a) & (b != b))).all() for a, b in pairs], bool)

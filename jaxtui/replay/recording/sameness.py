@@ -107,6 +107,8 @@ class _Numbering:
             return [self._number("shards", x, str(spec)) for x, spec in results]
         if isinstance(op, Loop):
             return self._of_loop(op, operands)
+        if _only_pins_rounding(op):
+            return operands
         params = tuple(sorted((name, self._describe(op, x)) for name, x in op.params.items()))
         self.seen.add(number := self._number(op.name, params, *operands))
         return [self._number("result", number, position) for position in range(len(op.outputs))]
@@ -184,6 +186,14 @@ class _Numbering:
                 (np.shape(array), contents.dtype, zlib.crc32(data.data)),
             )
         return self._constants[id(array)][1]
+
+
+def _only_pins_rounding(op: Op) -> bool:
+    """`remat` rounds each value that it saves to its own dtype, and marks have it save more."""
+    if op.name != "reduce_precision":
+        return False
+    info = jax.numpy.finfo(op.equation.outvars[0].aval.dtype)
+    return (op.params["exponent_bits"], op.params["mantissa_bits"]) == (info.nexp, info.nmant)
 
 
 def _outline(kind: Any) -> Hashable:

@@ -272,7 +272,9 @@ def updates_that_arrive_or_are_none(w, master):
     return w - 0.1 * w, w - 0 * w, master - 1e-4
 
 
-@pytest.mark.parametrize("outer", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize(
+    "outer", [jax.jit, pytest.param(lambda f: f, marks=pytest.mark.long)], ids=["jit", "eager"]
+)
 @pytest.mark.parametrize(("function", "arguments", "reason", "says"), CASES)
 def test_only_a_mistake_is_found_and_on_its_line(outer, function, arguments, reason, says):
     lines, first = inspect.getsourcelines(function)

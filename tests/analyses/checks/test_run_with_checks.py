@@ -1,0 +1,129 @@
+"""`jaxtui run --checks` on whole programs."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxtui
+from tests.support.programs import RUN
+
+HERE = Path(__file__).parent
+CHECKED = [*RUN, "--checks", "program.py"]
+
+
+def headers(output):
+    return re.findall(r"Stopped at \w+\.py:\d+ in (.*)", output)
+
+
+def test_a_late_bad_index_stops_once_in_its_iteration_and_the_results_stay(programs):
+    program = """
+    def add_row(total, token):
+        row = table[token]
+        return total + jnp.where(token < 90, row, 0), None
+
+    table = jnp.arange(15.0).reshape(5, 3)
+    step = jax.jit(lambda total, tokens: jax.lax.scan(add_row, total, tokens)[0], donate_argnums=0)
+    total = jnp.zeros(3)
+    for last in 1, 99, 99, 7, 8:
+        total = step(total, jnp.array([0, 99, last]))
+        print("total", total[0])
+    """
+    typed = ["p int(token), total.tolist(), op_out.tolist()", "c"]
+    said = programs.run(program, command=CHECKED, typed=typed).stdout
+    assert headers(said) == ["add_row: index out of range (hit 1, iteration 2)"]
+    assert "Index 7 is outside an axis of 5" in said
+    assert "(7, [3.0, 8.0, 13.0], [[12.0, 13.0, 14.0]])" in said
+    assert re.findall(r"total (\d+)", said) == ["3", "3", "3", "15", "27"]
+    assert re.search(r"found 1 mistake:\n +program.py:\d+: index out of range", said)
+
+
+def test_what_takes_several_calls_to_see(programs):
+    program = """
+    @jax.jit
+    def train(w, key):
+        return w - jax.grad(lambda w: (w * jax.random.normal(key, w.shape)).sum())(w)
+
+    @jax.jit
+    def evaluate(w, key):
+        return w + jax.random.normal(key, w.shape)
+
+    @jax.jit
+    def count(clock):
+        return clock + 1
+
+    @jax.jit
+    def settle(w):
+        return w + 0.1 * (1 - w.astype("float32")).astype(w.dtype)
+
+    @jax.jit
+    def warm_up(w, rate):
+        return w + rate.astype(w.dtype)
+
+    w, clock, x, y = jnp.ones(3), *jnp.array([240, 0, 1], "bfloat16")
+    for i in range(70):
+        w = evaluate(train(w, jax.random.key(0)), jax.random.key(1))
+        clock, x, y = count(clock), settle(x), warm_up(y, jnp.float32(1e-3 * i))
+    """
+    said = programs.run(program, command=CHECKED, typed="c" * 9).stdout
+    assert headers(said) == ["<lambda>: key reused (hit 1)", "count: update lost (hit 1)"]
+
+
+def test_it_combines_with_nans_and_says_once_what_it_cannot_examine(programs):
+    program = """
+    from jax.experimental import io_callback
+
+    noisy = jax.jit(lambda x: io_callback(lambda x: print("once") or x, x, x))
+    noisy(noisy(1.0))
+    jax.jit(lambda x, i: jnp.log(x[i]))(-jnp.arange(3.0), 5)
+    """
+    command = [*RUN, "--checks", "--nans", "program.py"]
+    said = programs.run(program, command=command, typed="cc").stdout
+    assert [x.split(" (")[0] for x in headers(said)] == [
+        "<lambda>: index out of range", "<lambda>: NaN from log",
+    ]  # fmt: skip
+    assert (said.count("cannot examine"), said.count("once\n")) == (1, 2)
+
+
+def test_check_refuses_what_it_cannot_take():
+    with pytest.raises(TypeError, match="takes a function"):
+        jaxtui.check(jnp.ones(2))
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda x: jaxtui.check(jnp.sin, x))(1.0)
+
+
+def run_file(programs, name, *arguments, flags=("--checks",)):
+    command = [*RUN, *flags, str(HERE / name), *arguments]
+    return programs.run(command=command, typed=["p op_out.shape", "q"]).stdout
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "library", ["linen", "nnx", "equinox", "optax", "diffrax", "numpyro", "jax"]
+)
+def test_healthy_programs_on_libraries_have_no_finding(programs, library):
+    lines = run_file(programs, "healthy.py", library).splitlines()
+    assert lines[1:] and all(re.fullmatch(r"\w+ \['.*", line) for line in lines), lines
+
+
+@pytest.mark.long
+def test_a_healthy_transformer_has_none_and_the_same_bits(programs):
+    said = run_file(programs, "transformer.py")
+    assert said == run_file(programs, "transformer.py", flags=()) and said.count("loss 0x") == 6
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("planted", "reason"),
+    [
+        ("index", "index out of range"), ("broadcast", "broadcast"), ("key", "key reused"),
+        ("rule", "wrong gradient"), ("cut", "no gradient"), ("overflow", "integer overflow"),
+        ("update", "update lost"),
+    ],
+)  # fmt: skip
+def test_each_kind_is_found_in_the_transformer(programs, planted, reason):
+    said = run_file(programs, "transformer.py", planted)
+    assert re.search(rf"Stopped at .*: {reason} \(.*\n-> .*# {planted}\n", said), said
+    assert "not shown" not in said and "***" not in said
