@@ -11,6 +11,7 @@ GROUPS = (
     "replay",
     "nans",
     "checks",
+    "compare",
     "scale",
     "app",
     "arrays",

@@ -10,7 +10,7 @@ from os import PathLike as _PathLike
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
-    from jaxtui.stops.comparison import Divergence
+    from jaxtui.stops.divergence import Divergence
     from jaxtui.stops.finding import Finding as _Finding
     from jaxtui.stops.origin import NanOrigin
     from jaxtui.stops.stop import Stop
@@ -205,6 +205,6 @@ def _works(part: str) -> bool:
 def __getattr__(name: str) -> Any:
     if name not in ("Divergence", "NanOrigin"):
         raise AttributeError(f"module 'jaxtui' has no attribute {name!r}")
-    from jaxtui.stops import comparison, origin
+    from jaxtui.stops import divergence, origin
 
-    return comparison.Divergence if name == "Divergence" else origin.NanOrigin
+    return divergence.Divergence if name == "Divergence" else origin.NanOrigin

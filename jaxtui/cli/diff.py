@@ -14,7 +14,7 @@ from jaxtui.base.text import counted, encodable, printable
 
 if TYPE_CHECKING:
     from jaxtui.analyses.divergence.variables import VariableDifference
-    from jaxtui.stops.comparison import Divergence
+    from jaxtui.stops.divergence import Divergence
 
 _SAME, _DIFFERENT, _TROUBLE = range(3)
 _MAX_ROWS = 40

@@ -72,6 +72,7 @@ NAMES = {
         "interpreters.mlir": "_lowerings _platform_specific_lowerings",
         "lax.parallel": "psum_p",
         "pjit": "_pjit_call_impl_python",
+        "shard_map": "shard_map_p",
         "source_info_util": "NameStack Scope SourceInfo _source_info_context current"
         " current_name_stack new_source_info",
     },

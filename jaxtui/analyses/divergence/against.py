@@ -16,8 +16,9 @@ from jaxtui.base.log import warn_once
 from jaxtui.capture.finished import show_finished
 from jaxtui.jax_internals.hooks.launch import Launch, TraceFacts
 from jaxtui.jax_internals.hooks.launch_hook import Proceed
+from jaxtui.jax_internals.hooks.second_trace import trace_again
 from jaxtui.replay.attempt import replaying
-from jaxtui.replay.call import replayable
+from jaxtui.replay.call import Replayable, replayable
 from jaxtui.replay.call_stop import stop_at_call
 from jaxtui.replay.compiled_steps import observe_launches
 from jaxtui.replay.recording.retrace import with_marks
@@ -46,11 +47,15 @@ def _on_launch(mode: str, launch: Launch, proceed: Proceed) -> Sequence[Any]:
 
 
 def _compare(mode: str, launch: Launch, results: Sequence[Any]) -> None:
+    def traced_again() -> Replayable:
+        return replace(replayable(launch), program=trace_again(launch).program())
+
     found, base = None, stop_at_call(launch, results)
     with progress.shown(f"comparing {launch.name}"), replaying(is_interruptible=True) as attempt:
         ours = modes.side_of(replace(replayable(launch), results=results))
         try:
-            theirs = modes.in_mode(ours, mode)
+            theirs = mode == "unsharded" and modes.without_shard_maps(ours, traced_again)
+            theirs = theirs or modes.in_mode(ours, mode)
         except Incomparable as error:
             attempt.reason = str(error).rstrip(".")
         else:

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxtui.analyses.divergence.modes import side_of
+from jaxtui.analyses.divergence.modes import gathered, side_of
 from jaxtui.analyses.divergence.outputs import RESULT, outputs_in
 from jaxtui.analyses.divergence.surroundings import Surroundings
 from jaxtui.analyses.divergence.verdicts.parting import Side
@@ -51,8 +51,8 @@ class JaxCall:
         self.arguments = list(self._run.inputs)
         self._chosen: tuple[Sequence[str], Sequence[int]] = (), ()
 
-    def _made(self, has_marks: bool) -> EagerRun:
-        mapper = ArrayMapper(_own, copies_all=True)
+    def _made(self, has_marks: bool, own: Callable[[Any], Any] | None = None) -> EagerRun:
+        mapper = ArrayMapper(own or _own, copies_all=True)
         args, kwargs = mapper((tuple(self._args), dict(self._kwargs)))
         muting = breakpoints_ignored() if self._is_muted or has_marks else contextlib.nullcontext()
         with self._surroundings.kept(), muting:
@@ -81,6 +81,11 @@ class JaxCall:
         )
         outputs |= {self.arguments[at]: now[self.arguments[at]] for at in changed}
         return replace(run, outputs=outputs).replayable()
+
+    def on_one_device(self) -> Replayable:
+        """The call again, with its arguments gathered."""
+        self._is_muted = True
+        return self._replayable(self._made(False, lambda array: gathered(_own(array))))
 
     def with_marks(self, call: Replayable) -> Replayable:
         """The call again, with the variables of each line. It may raise Unreplayable."""

@@ -29,7 +29,7 @@ from jaxtui.replay.eager_run import Function, check_is_function, name_of
 from jaxtui.replay.recording.unnoticed import unnoticed
 from jaxtui.replay.walker.cost import cost
 from jaxtui.session.session import is_ignored
-from jaxtui.stops.comparison import Divergence
+from jaxtui.stops.divergence import Divergence
 
 _MAX_EAGER_OPERATIONS = 20_000
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -154,11 +154,15 @@ def _against_mode(
     if mode == "eager" and _suits_python(ours.call.program):
         # Only this shows what `jit` has frozen in its trace, such as a global's old value.
         with contextlib.suppress(Exception), jax.disable_jit(), unnoticed():
-            theirs = JaxCall(function, *given).side(list(call.returned), sorted(call.changed))
-            theirs.name = f"{call.name}, eager"
-            return ours, theirs
+            eager = JaxCall(function, *given).side(list(call.returned), sorted(call.changed))
+            eager.name = f"{call.name}, eager"
+            return ours, eager
     with replaying() as attempt:
         try:
+            if mode == "unsharded" and (
+                theirs := modes.without_shard_maps(ours, call.on_one_device)
+            ):
+                return ours, theirs
             return ours, modes.in_mode(ours, mode)
         except Incomparable as error:
             attempt.reason = str(error).rstrip(".")

@@ -16,11 +16,13 @@ from jaxtui.analyses.divergence.verdicts.parting import Incomparable, Side
 from jaxtui.base.log import warn_once
 from jaxtui.base.text import error_line
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.hooks.one_device import meshes_of_one
 from jaxtui.jax_internals.ir import variants
 from jaxtui.jax_internals.ir.nodes import Program, ShardMap
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.jax_internals.workbench import under_mesh, with_64_bits
 from jaxtui.replay.call import Replayable
+from jaxtui.replay.recording.unnoticed import unnoticed
 from jaxtui.replay.walker.forward import run
 from jaxtui.replay.walker.machines import Machine
 from jaxtui.stops.arrays import Array
@@ -33,7 +35,9 @@ def contents_of(array: Any) -> Array:
 def side_of(call: Replayable, path_of: Callable[[Any], str] = lambda array: "") -> Side:
     names = _distinct([call.output_name(at) for at in range(len(call.results))])
     outputs = dict(zip(names, map(contents_of, call.results), strict=True))
-    return Side(call.name, outputs, functools.partial(ledger_of, call, path_of), call)
+    side = Side(call.name, outputs, functools.partial(ledger_of, call, path_of), call)
+    side.in_precision = functools.partial(in_mode, side)
+    return side
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -62,19 +66,22 @@ def in_mode(ours: Side, mode: str) -> Side:
     call = ours.call
     assert call is not None
     name = f"{call.name} in {mode}" if mode.startswith("float") else f"{call.name}, {mode}"
-    if mode == "eager":
+    if mode == "eager" or (mode == "unsharded" and _has_shard_map(call.program)):
         results = map(contents_of, run(call.program, call.arguments, Machine()))
-        return Side(name, dict(zip(ours.outputs, results, strict=True)), ours.ledger, mode=mode)
+        return Side(name, dict(zip(ours.outputs, results, strict=True)), ours.ledger, mode="eager")
     with _set_up_for(mode):
         twin = _in_precision(call, mode) if mode.startswith("float") else _on_one_device(call, mode)
         results = map(contents_of, run(twin.program, twin.arguments, Machine()))
         outputs = dict(zip(ours.outputs, results, strict=True))
+    return Side(name, outputs, _writer_for(mode, twin), mode=mode)
 
+
+def _writer_for(mode: str, call: Replayable) -> Callable[[int], Ledger]:
     def write(keeps_from: int) -> Ledger:
         with _set_up_for(mode):
-            return ledger_of(twin, keeps_from=keeps_from)
+            return ledger_of(call, keeps_from=keeps_from)
 
-    return Side(name, outputs, write, mode=mode)
+    return write
 
 
 @contextlib.contextmanager
@@ -101,24 +108,41 @@ def _on_one_device(call: Replayable, mode: str) -> Replayable:
         warn_once('What runs on the CPU already is compared with its single operations for "cpu".')
     elif mode == "cpu" and _has_shard_map(call.program):
         raise Incomparable(f"{call.name} has a `shard_map`, whose mesh is not on the CPU.")
-    if _has_shard_map(call.program):
-        warn_once(
-            f"The `shard_map` in {call.name} still runs on its mesh, since its body is written for"
-            " a block. To check that, compare with a function that has none."
-        )
+    program = variants.on_one_device(call.program, gathered)
+    return replace(call, program=program, arguments=list(map(gathered, call.arguments)), results=())
 
-    def place(array: Any) -> Any:
-        contents = jax.numpy.asarray(contents_of(array))
-        is_key = arrays.is_key(array)
-        return (
-            jax.random.wrap_key_data(contents, impl=jax.random.key_impl(array))
-            if is_key
-            else contents
-        )
 
-    program = variants.on_one_device(call.program, place)
-    return replace(call, program=program, arguments=list(map(place, call.arguments)), results=())
+def gathered(array: Any) -> Any:
+    """On the default device."""
+    contents = jax.numpy.asarray(contents_of(array))
+    if arrays.is_key(array):
+        return jax.random.wrap_key_data(contents, impl=jax.random.key_impl(array))
+    return contents
 
 
 def _has_shard_map(program: Program) -> bool:
     return any(isinstance(op, ShardMap) for op in program.all_ops())
+
+
+def without_shard_maps(ours: Side, again: Callable[[], Replayable]) -> Side | None:
+    """For "unsharded". A body is traced for a block, so the call has to be made `again`."""
+    assert ours.call is not None
+    if not _has_shard_map(ours.call.program):
+        return None
+    for as_context in (False, True):
+        try:
+            with unnoticed(), meshes_of_one(as_context):
+                call = again()
+            with _set_up_for("unsharded"):
+                call = _on_one_device(call, "unsharded")
+                results = list(map(contents_of, run(call.program, call.arguments, Machine())))
+        except Exception:  # noqa: BLE001  # The program is the user's, and may need its mesh.
+            continue
+        if [x.shape for x in results] == [x.shape for x in ours.outputs.values()]:
+            outputs = dict(zip(ours.outputs, results, strict=True))
+            return Side(f"{call.name}, unsharded", outputs, _writer_for("unsharded", call))
+    warn_once(
+        f"{ours.name} cannot be traced for one device, so its `shard_map` is not checked. Compare"
+        " it with a function that has none."
+    )
+    return None

@@ -6,7 +6,8 @@ Marks may change what XLA and `grad` make of a program, so the search itself is 
 from collections import defaultdict
 from dataclasses import replace
 
-from jaxtui.analyses.divergence.ledgers.jax_ledger import JaxOp, line_of, needed_ops
+from jaxtui.analyses.divergence.ledgers.jax_ledger import needed_ops
+from jaxtui.analyses.divergence.ledgers.jax_places import JaxOp, line_of
 from jaxtui.analyses.divergence.ledgers.ledger import Entry
 from jaxtui.jax_internals.ir.nodes import Op, Program
 from jaxtui.replay.recording.marks import lines_of, module_of

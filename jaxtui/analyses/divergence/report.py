@@ -1,33 +1,31 @@
 """Makes the stop, and the `Divergence`, that tell of a parting."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxtui.analyses.divergence.curve import curve_of, point_at, rows_of_why
 from jaxtui.analyses.divergence.lanes import differing_lanes
-from jaxtui.analyses.divergence.ledgers.jax_ledger import JaxOp
+from jaxtui.analyses.divergence.ledgers.jax_places import JaxOp
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
-from jaxtui.analyses.divergence.ledgers.numbers import comparable, is_special, widened
 from jaxtui.analyses.divergence.relocation import Relocation, on_line_of
-from jaxtui.analyses.divergence.verdicts.parting import Measure, Parting, Reason, Side
-from jaxtui.base.text import number
+from jaxtui.analyses.divergence.values import Values
+from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason, Side
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.render.errors import point_text
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.op_stop import RESULT, SeenOp, stop_at, with_variables
 from jaxtui.replay.recording.recording import Recording
 from jaxtui.replay.walker.machines import Machine, Shards
-from jaxtui.stops.arrays import Array, HostCopy
-from jaxtui.stops.comparison import Comparison, Divergence, ErrorPoint, Whereabouts
+from jaxtui.stops.arrays import HostCopy
+from jaxtui.stops.comparison import Comparison, Whereabouts
+from jaxtui.stops.divergence import Divergence
 from jaxtui.stops.stop import Stop, StopKind
-from jaxtui.stops.summary import Index, unravel
+from jaxtui.stops.summary import Index
 
 REFERENCE, DIFFERENCE = "op_ref", "op_diff"
-_MAX_POINTS = 600
-_WHY_BEFORE, _WHY_AFTER = 4, 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,46 +34,6 @@ class Reported:
 
     stop: Stop
     divergence: Divergence
-
-
-@dataclass(frozen=True, eq=False)
-class Values:
-    """Both sides' arrays at the parting, in our layout."""
-
-    ours: Array | None
-    theirs: Array | None
-
-    @staticmethod
-    def of(parting: Parting) -> "Values":
-        ours = parting.entry.array if parting.value is None else parting.value
-        return Values(ours, parting.counterpart.array if parting.counterpart else None)
-
-    @functools.cached_property
-    def difference(self) -> Array | None:
-        """0 where both are masked, or are the same NaN or inf."""
-        if self.ours is None or self.theirs is None:
-            return None
-        a, b = comparable(self.ours), comparable(self.theirs)
-        with np.errstate(all="ignore"):
-            gaps = np.asarray(widened(self.ours) - widened(self.theirs))
-        is_same = is_special(a) & (a == b)
-        return np.where(is_same, 0, gaps) if not (a == b).all() else np.nan_to_num(gaps)
-
-    @functools.cached_property
-    def index(self) -> Index:
-        if self.difference is None:
-            return ()
-        sizes = np.nan_to_num(np.abs(self.difference), nan=np.inf)
-        return unravel(int(sizes.argmax()), sizes.shape)
-
-    @property
-    def worst(self) -> str:
-        if self.ours is None or self.theirs is None or self.ours.dtype.kind == "c":
-            return ""
-        a, b = (widened(x)[self.index].item() for x in (self.ours, self.theirs))
-        digits = next((n for n in range(4, 17) if number(a, n - 1) != number(b, n - 1)), 4)
-        at = f"The most is at {list(self.index)}" if self.index else "It is"
-        return f"{at}{':' * bool(self.index)} {number(a, digits)} against {number(b, digits)}."
 
 
 def report(
@@ -116,62 +74,41 @@ def report(
             )
         )
     places = map(relocation.whereabouts, points)
-    curve = list(map(_point, places, points.values(), positions or [None] * len(points)))
+    curve = list(map(point_at, places, points.values(), positions or [None] * len(points)))
     blamed = list(points).index(entry) if entry in points else None
     here = None if parting.reason is Reason.INPUTS else relocation.whereabouts(entry)
     here = here and on_line_of(stop.place, here)
     suspects = tuple(filter(None, map(relocation.whereabouts, parting.suspects)))
-    comparison = Comparison(here, their_line(parting), theirs.name, tuple(curve), blamed)
-    return finished(stop, parting, values, comparison, suspects, remarks)
+    comparison = Comparison(here, _their_line(parting), theirs.name, tuple(curve), blamed)
+    return _finished(stop, parting, values, comparison, suspects, remarks)
 
 
 def without_a_stop(parting: Parting, remark: str) -> Divergence:
     """For two dumps."""
     values, points = Values.of(parting), curve_of(parting)
-    curve = [_point(entry.whereabouts, measure, None) for entry, measure in points.items()]
+    curve = [point_at(entry.whereabouts, measure, None) for entry, measure in points.items()]
     blamed = list(points).index(parting.entry) if parting.entry in points else None
-    rows = _rows_of_why(Comparison(None, None, "", tuple(curve), blamed))
+    rows = rows_of_why(Comparison(None, None, "", tuple(curve), blamed))
     place = parting.entry.whereabouts or (curve[0].where if curve else Whereabouts())
     return Divergence(
         place.filename, place.lineno, place.function, place.source, _reason(parting),
         f"{parting.description} {values.worst}".strip(), None, parting.argument, values.index,
         place.backward, place.iterations, module=place.module,
         hint="" if parting.argument else remark, chain=tuple(map(point_text, rows)),
-        reference=their_line(parting),
+        reference=_their_line(parting),
     )  # fmt: skip
-
-
-def _point(place: Whereabouts | None, measure: Measure | None, position: int | None) -> ErrorPoint:
-    error, allowed = (measure.error, measure.allowed) if measure else (None, 0.0)
-    return ErrorPoint(place or Whereabouts(), error, allowed, position)
 
 
 def _reason(parting: Parting) -> str:
     return str(parting.reason) + (f": {parting.argument}" if parting.argument else "")
 
 
-def their_line(parting: Parting) -> Whereabouts | None:
+def _their_line(parting: Parting) -> Whereabouts | None:
     if parting.counterpart is None or parting.reason is Reason.INPUTS:
         return None
     entry = parting.counterpart.partners[0]
     # A cast or a reshape of it may be lines away from where it was computed.
     return (entry if parting.entry.making is Making.VIEWED else root_of(entry)).whereabouts
-
-
-def curve_of(parting: Parting) -> dict[Entry, Measure | None]:
-    """In the program's order, with the blamed value, and not too many around it."""
-    points: dict[Entry, Measure | None] = {x: m for x, m in parting.measures.items() if x.maker}
-    for suspect in parting.suspects:
-        points.setdefault(suspect, None)
-    entry, found = parting.entry, parting.counterpart
-    if entry.maker and parting.reason is not Reason.INPUTS:
-        points[entry] = (
-            Measure(found.gap.error, found.allowance.relative) if found else points.get(entry)
-        )
-    order = sorted(points, key=lambda one: one.number)
-    middle = sum(one.number < entry.number for one in order)
-    start = max(min(middle - _MAX_POINTS // 2, len(order) - _MAX_POINTS), 0)
-    return {one: points[one] for one in order[start : start + _MAX_POINTS]}
 
 
 def _machine_of(maker: JaxOp, index: Index) -> Machine:
@@ -218,7 +155,7 @@ def _stop_at_op(
     return replace(stop, top=at.index(line)) if line in at else stop
 
 
-def finished(
+def _finished(
     stop: Stop,
     parting: Parting,
     values: Values,
@@ -234,7 +171,7 @@ def finished(
     description = " ".join(filter(None, [parting.description, values.worst]))
     reason = _reason(parting)
     module = comparison.ours.module if comparison.ours else ""
-    rows = _rows_of_why(comparison)
+    rows = rows_of_why(comparison)
     against = ""
     if (theirs := comparison.theirs) and theirs.place != (comparison.ours or theirs).place:
         against = f"The reference is at {theirs.title}:  {theirs.source}".rstrip(": ")
@@ -262,10 +199,3 @@ def finished(
         stop.device.number, module, parting.hint, stop.why, comparison.theirs, suspects,
     )  # fmt: skip
     return Reported(stop, divergence)
-
-
-def _rows_of_why(comparison: Comparison) -> list[ErrorPoint]:
-    """The last lines that agree, the first that do not, and the output."""
-    curve, at = comparison.curve, comparison.blamed or 0
-    around = range(max(at - _WHY_BEFORE, 0), min(at + _WHY_AFTER, len(curve)))
-    return [curve[row] for row in sorted({*around, *range(len(curve))[-1:]})]

@@ -13,7 +13,7 @@ from jaxtui.analyses.divergence.report import without_a_stop
 from jaxtui.analyses.divergence.verdicts.judge import judge
 from jaxtui.analyses.divergence.verdicts.parting import Incomparable, Side
 from jaxtui.dumps.reading.dump import Dump
-from jaxtui.stops.comparison import Divergence
+from jaxtui.stops.divergence import Divergence
 from jaxtui.stops.stop import Timeline
 
 _HOW = "Record the function with `jaxtui.record`, and save that with `dump FILE`."

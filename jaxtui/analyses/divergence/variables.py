@@ -12,7 +12,7 @@ from jaxtui.analyses.divergence.ledgers.dump_ledger import assumed_noise, in_all
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
 from jaxtui.analyses.divergence.matching.gaps import Allowance, gap_of_results
 from jaxtui.analyses.divergence.modes import contents_of
-from jaxtui.analyses.divergence.report import Values
+from jaxtui.analyses.divergence.values import Values
 from jaxtui.inspection.variables.node import Node
 from jaxtui.render.errors import relative
 from jaxtui.stops.arrays import Missing, type_label

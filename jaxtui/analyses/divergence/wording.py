@@ -14,6 +14,7 @@ UNPROVEN = (
     "With the reference's value in its place, little that follows agrees: there is another mistake"
     " soon after, or this one is a guess."
 )
+NO_ROOM = "Not all values here could be kept. Raise JAXTUI_MAX_RECORDING."
 NOT_RUN = (
     "Dumps cannot be run again, so rounding is judged by the dtypes alone. To tell whether this"
     " line only amplifies it, use `jaxtui.compare(fn, PATH, ...)`."
@@ -35,7 +36,10 @@ class Loss(Protocol):
 
 
 def place_of(entry: Entry) -> str:
-    return entry.whereabouts.place if entry.whereabouts else "an unknown line"
+    """What leaves a `shard_map` or a loop may have no line but that of its contents."""
+    while not entry.line[1] and entry.sources:
+        entry = entry.sources[0]
+    return entry.whereabouts.place if entry.whereabouts and entry.line[1] else "an unknown line"
 
 
 def path_of(entry: Entry) -> str:
@@ -78,7 +82,8 @@ def maths(
         )
     if counterpart is None:
         return f"Its inputs agree, and what follows from it at {place_of(end)} {_apart(at_end)}."
-    return f"Its inputs agree, and the result of {blamed.name} {_apart(counterpart)}."
+    inside = " It was run as a whole, so the mistake may be anywhere in it." * blamed.is_opaque
+    return f"Its inputs agree, and the result of {blamed.name} {_apart(counterpart)}.{inside}"
 
 
 def too_few(lines: int, agreed: Sequence[Entry], end: Entry, at_end: Counterpart) -> str:
@@ -139,6 +144,10 @@ def rounding(loss: Loss, who: str, output: str, error: float) -> str:
         )
     end = "is not finite on one side" if math.isinf(error) else f"is off by {relative(error)}"
     return f"The maths is the same, but {told}. In the end {output} {end}."
+
+
+def in_wide(precision: str) -> str:
+    return f"In {precision} both sides agree, and `op_ref` is this function's own value there."
 
 
 def cause_of(loss: Loss) -> str:

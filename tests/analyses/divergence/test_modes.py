@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -9,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxtui import find_divergence
+from jaxtui.jax_internals.workbench import under_mesh
 from tests.analyses.divergence.support import assert_parts, normal
 
 X, WS = normal(0, 16, 32), normal(1, 6, 32, 32, scale=32**-0.5)
@@ -142,6 +144,8 @@ def test_the_pass_that_changes_a_result_is_named():
         h = jnp.log(jnp.exp(h))  # <- here
         return h / 2
 
+    if not jnp.isfinite(jax.jit(model)(X)).all():
+        pytest.skip("this XLA does not cancel log and exp")
     found = find_divergence(jax.jit(model), "eager", X)
     assert_parts(found, model, "compiler")
     assert "xla_disable_hlo_passes=algsimp" in found.hint
@@ -156,13 +160,15 @@ def test_a_sharded_call_agrees_with_one_on_one_device(kind):
     def loss(x, w):
         return (jnp.tanh(x @ w) * jnp.ones_like(x @ w)).sum(0) - 1e-3 * x.sum()
 
-    with jax.set_mesh(mesh):
+    with under_mesh(mesh):
         assert find_divergence(jax.jit(loss), "unsharded", x, w) is None
         assert find_divergence(jax.jit(loss), "float64", x, w, tolerance=1e-9) is not None
 
 
-def test_a_mistake_on_one_device_of_a_shard_map_gives_the_device():
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_mistake_on_one_device_of_a_shard_map_gives_the_device(kind):
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(kind,))
+    x = jax.device_put(X, NamedSharding(mesh, P("data")))
 
     def block(x, w):
         h = jnp.tanh(x @ w)
@@ -170,9 +176,46 @@ def test_a_mistake_on_one_device_of_a_shard_map_gives_the_device():
         return jnp.sin(h) @ w
 
     ours = jax.jit(jax.shard_map(block, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")))
-    found = find_divergence(ours, lambda x, w: jnp.sin(jnp.tanh(x @ w)) @ w, X, WS[0])
+    with under_mesh(mesh):
+        found = find_divergence(ours, lambda x, w: jnp.sin(jnp.tanh(x @ w)) @ w, x, WS[0])
     assert_parts(found, block)
     assert found.device == 2
+
+
+@pytest.mark.parametrize("is_summed", [True, False])
+def test_unsharded_shows_a_forgotten_collective(is_summed):
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
+
+    def block(x, w):
+        h = jnp.tanh(x @ w)
+        mean = h.mean(0)  # <- here
+        mean = jax.lax.pmean(mean, "data") if is_summed else mean
+        return jnp.sin(h - mean) @ w
+
+    ours = jax.jit(jax.shard_map(block, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")))
+    x = jax.device_put(X, NamedSharding(mesh, P("data")))
+    found = find_divergence(ours, "unsharded", x, WS[0])
+    if is_summed:
+        assert found is None
+    else:
+        assert_parts(found, block, is_sure=False)
+
+
+def test_the_miscompile_of_a_mapped_product_is_narrowed_where_xla_has_it():
+    def energies(points):
+        def one(point):
+            moved = jnp.eye(3) @ point
+            return (moved**2).sum()  # <- here
+
+        return jnp.sqrt(jax.vmap(one)(points)) + 1
+
+    points = normal(0, 32_769, 3)
+    found = find_divergence(jax.jit(energies), "eager", points)
+    if np.allclose(jax.jit(energies)(points), energies(points)):
+        assert found is None
+    else:
+        assert_parts(found, energies, "compiler")
+        assert "dot-library-rewriter cures it" in found.hint
 
 
 PROGRAM = """

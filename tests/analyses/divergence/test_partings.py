@@ -349,3 +349,66 @@ def test_a_correct_rewrite_is_no_finding_and_a_mistake_in_it_gets_its_line(seed,
     assert rewrites.grade(pair, found) == ("listed as a suspect" if seed == 6 else "its line"), (
         found
     )
+
+
+def test_a_line_that_is_wrong_for_both_queries_and_keys_is_found():
+    def rotated(x, is_interleaved):
+        angles = jnp.arange(6)[:, None] * 100.0 ** (-jnp.arange(4) / 4)
+        a, b = (x[:, ::2], x[:, 1::2]) if is_interleaved else (x[:, :4], x[:, 4:])  # <- here
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], 1)
+
+    def attention(is_interleaved, x, ws):
+        scores = rotated(x @ ws[0], is_interleaved) @ rotated(x @ ws[1], is_interleaved).T
+        return jax.nn.softmax(scores) @ x
+
+    ours, theirs = (functools.partial(attention, one) for one in (True, False))
+    assert_parts(find_divergence(ours, theirs, X, WS), rotated)
+
+
+def test_so_is_one_that_splits_all_three_into_heads_wrongly():
+    def attention(x, ws, is_right):
+        parts = [x @ w for w in ws[:3]]
+        if is_right:
+            q, k, v = (a.reshape(6, 2, 4).swapaxes(0, 1) for a in parts)
+        else:
+            q, k, v = (a.reshape(2, 6, 4) for a in parts)  # <- here
+        scores = q @ k.swapaxes(1, 2)
+        return jax.nn.softmax(scores / 2) @ v
+
+    ours, theirs = (functools.partial(attention, is_right=one) for one in (False, True))
+    assert_parts(find_divergence(ours, theirs, X, WS), attention)
+
+
+def test_an_underflow_is_not_other_maths():
+    def ours(x):
+        probs = jax.nn.softmax(x @ W * 90)  # <- here
+        return jnp.log(probs)
+
+    found = find_divergence(ours, lambda x: jax.nn.log_softmax(x @ W * 90), X)
+    assert found.reason == "amplified rounding" and found.lineno - marked_line(ours) in (0, 1)
+    assert "In float64 both sides agree" in found.description
+
+
+def test_chaos_does_not_hide_a_mistake():
+    def logistic_map(x, rate):
+        def step(x, _):
+            grown = rate * x  # <- here
+            return grown * (1 - x), None
+
+        return jax.lax.scan(step, x, None, 60)[0]
+
+    ours, theirs = (functools.partial(logistic_map, rate=rate) for rate in (3.91, 3.9))
+    assert_parts(find_divergence(ours, theirs, jax.nn.sigmoid(X)), logistic_map)
+
+
+def test_another_key_is_found():
+    def dropout(x, key):
+        key = jax.random.fold_in(key, 1)  # <- here
+        return jnp.tanh(jnp.where(jax.random.bernoulli(key, 0.5, x.shape), x @ W, 0) @ W)
+
+    def theirs(x, key):
+        return jnp.tanh(jnp.where(jax.random.bernoulli(key, 0.5, x.shape), x @ W, 0) @ W)
+
+    found = find_divergence(dropout, theirs, X, jax.random.key(0))
+    assert marked_line(dropout) in [found.lineno, *(line.lineno for line in found.suspects)]

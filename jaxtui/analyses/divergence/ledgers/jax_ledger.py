@@ -5,71 +5,31 @@ value would not follow from those that are written down, and its shadows would b
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxtui.analyses.divergence.ledgers import jax_ops
-from jaxtui.analyses.divergence.ledgers.jax_ops import OnAccelerator, Tracked
+from jaxtui.analyses.divergence.ledgers.jax_ops import OnAccelerator, Tracked, lying_as, sharding_of
+from jaxtui.analyses.divergence.ledgers.jax_places import JaxOp
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger, Making
 from jaxtui.analyses.divergence.ledgers.rounding import SHADOWS, noise_of
 from jaxtui.base import progress
-from jaxtui.capture.stack.sources import source_of
 from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.nodes import Cond, Loop, Op, Program, ShardMap, While
-from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
-from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.jax_internals.transfers import on_host
-from jaxtui.replay import eager_run
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.walker.cost import cost
 from jaxtui.replay.walker.forward import BodyRun, branch_taken, run_op
 from jaxtui.replay.walker.loops import LoopRun
 from jaxtui.replay.walker.machines import Machine, Shards
-from jaxtui.stops.comparison import Whereabouts
-from jaxtui.stops.source import is_library
 
 LOOP_BUDGET = 12_000
 """How many operations of a loop are written down. A longer one then runs compiled, as a whole."""
 _MIN_STEPS = 2
 _Change = Callable[[Sequence[Any]], Sequence[Any]]
-
-
-@dataclass(frozen=True, eq=False)
-class JaxOp:
-    """One run of an operation, as the `Maker` of an entry."""
-
-    op: Op
-    where: BodyRun
-    key: object
-    """The same in another run of this program."""
-
-    @functools.cached_property
-    def whereabouts(self) -> Whereabouts:
-        site = self.op.site
-        if (line := line_of(site)) is None:
-            return Whereabouts(operation=self.op.name)
-        return Whereabouts(
-            line.filename, line.lineno, line.qualname.rpartition(".")[2],
-            (source_of(line.filename).line(line.lineno) or "").strip(), "",
-            self.where.iterations, site.is_backward, self.op.name,
-        )  # fmt: skip
-
-
-def line_of(site: Site) -> SourceLine | None:
-    return next(iter(lines_in_call(site)), site.line)
-
-
-def lines_in_call(site: Site) -> list[SourceLine]:
-    """The user's, innermost first. If the whole function is a library's, that library's."""
-    inside = itertools.takewhile(lambda place: place.filename != eager_run.__file__, site.places)
-    places = [place for place in inside if not is_hidden(place.filename)]
-    own = [place for place in places if not is_library(place.filename)]
-    return own or [place for place in places if not is_plumbing(place.filename)]
 
 
 def ledger_of(
@@ -153,14 +113,16 @@ class _Writer:
         machine = where.machine
         results = run_op(op, [value.array for value in values], machine)
         shadows = jax_ops.shadow_results(op, values, results, machine, self.platform)
+        again = functools.partial(_again, op, machine, [sharding_of(x.array) for x in values])
         tracked = [
             self._written(
                 op, at, jax_ops.making_of(op, values), [*values, *also], result, shadows[at], where,
-                None if op.bodies or op.is_opaque else functools.partial(_again, op, machine, at),
+                None if op.bodies or op.is_opaque else functools.partial(again, at),
             )
             for at, result in enumerate(results)
         ]  # fmt: skip
         for value in tracked:
+            value.entry.is_opaque = bool(op.bodies) or op.is_opaque
             coarser = jax_ops.product_epsilon(op, self.platform)
             value.entry.coarsest = max(value.entry.coarsest, coarser)
         return tracked
@@ -196,9 +158,11 @@ class _Writer:
 
         def again(at: int, sources: Sequence[Any]) -> Any:
             others = [np.zeros(kind.shape, kind.dtype) for kind in kinds]
-            return _on_host(change([*others[:at], sources[0], *others[at + 1 :]])[at])
+            others[at] = sources[0]
+            return _on_host(change(list(map(lying_as, others, shardings)))[at])
 
         kinds = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        shardings = list(map(sharding_of, arrays))
         can_repeat = not any(map(is_key, arrays))
         return [
             self._written(
@@ -290,8 +254,10 @@ def _row(loop: LoopRun, step: int, stacks: Sequence[Any]) -> Sequence[Any]:
     return loop.row_of(step, stack)
 
 
-def _again(op: Op, machine: Machine, at: int, operands: Sequence[Any]) -> Any:
-    return _on_host(run_op(op, operands, machine)[at])
+def _again(
+    op: Op, machine: Machine, shardings: Sequence[Any], at: int, operands: Sequence[Any]
+) -> Any:
+    return _on_host(run_op(op, list(map(lying_as, operands, shardings)), machine)[at])
 
 
 def needed_ops(program: Program) -> list[Op]:

@@ -11,6 +11,7 @@ from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
 from jaxtui.analyses.divergence.ledgers.numbers import epsilon_of
 from jaxtui.analyses.divergence.ledgers.rounding import SHADOWS, jittered, leaning, of_a_sum
 from jaxtui.base import progress
+from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.nodes import PLACEMENTS, Op
 from jaxtui.jax_internals.transfers import on_host, placed
 from jaxtui.replay.walker.floats import is_float
@@ -173,5 +174,14 @@ def _leaning(value: Tracked, which: int) -> Any:
 
 def like(array: Any, contents: Any) -> Any:
     """These contents, on the devices of that array."""
-    is_placed = isinstance(array, jax.Array) and array.committed
-    return placed(contents, array.sharding) if is_placed else contents
+    return lying_as(contents, sharding_of(array))
+
+
+def sharding_of(array: Any) -> Any:
+    """None if it may lie anywhere."""
+    is_placed = isinstance(array, jax.Array) and not is_key(array) and array.committed
+    return array.sharding if is_placed else None
+
+
+def lying_as(contents: Any, sharding: Any) -> Any:
+    return contents if sharding is None else placed(contents, sharding)

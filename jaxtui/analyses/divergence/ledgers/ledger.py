@@ -52,6 +52,8 @@ class Entry:
     maker: Maker | None = None
     recompute: Callable[[Sequence[Any]], Any] | None = None
     """Makes it again from other contents of its sources."""
+    is_opaque: bool = False
+    """It comes out of a loop, a branch or a kernel whose own values are not written down."""
     number: int = -1
     users: list["Entry"] = field(default_factory=list, repr=False)
 

@@ -96,21 +96,20 @@ class Fingerprint:
     low: float
     high: float
     mean: float
-    rms: float
     scale: float
-    """The root mean square without the masked and infinite elements."""
+    """The root mean square."""
     peak: float
+    specials: int
+    """How many elements are masked or not finite. The other figures leave them out."""
     variety: int
     """The number of different values in a sample."""
 
     @staticmethod
     def of(x: Array) -> "Fingerprint":
-        if not x.size:
-            return Fingerprint(0, 0, 0, 0, 0, 0, 0)
         flat = x.reshape(-1)
-        rms, peak = scale, top = norms(flat)
+        variety, (scale, peak) = len(set(sample_of(flat, 256).tolist())), norms(flat)
         if peak >= _NAN:
-            scale, top = norms(np.where(is_special(flat), 0, flat))
-        mean = float(flat.mean(dtype=np.float64))
-        variety = len(set(sample_of(flat, 256).tolist()))
-        return Fingerprint(float(flat.min()), float(flat.max()), mean, rms, scale, top, variety)
+            scale, peak = norms(flat := flat[~is_special(flat)])
+        ends = (float(flat.min()), float(flat.max())) if flat.size else (0.0, 0.0)
+        mean = float(flat.mean(dtype=np.float64)) if flat.size else 0.0
+        return Fingerprint(*ends, mean, scale, peak, x.size - flat.size, variety)

@@ -70,7 +70,10 @@ class Gap:
                 return Gap(math.inf, math.inf)
             rest = Gap.between(np.where(flipped, theirs, ours), theirs, allowance)
             return Gap(math.inf, rest.excess)
-        scale = norms(np.where(is_special(theirs), 0, theirs))[0] or allowance.scale
+        scale, top = norms(theirs)
+        if top > 1e3:
+            scale = norms(np.where(is_special(theirs), 0, theirs))[0]
+        scale = scale or allowance.scale
         excess = max(_ratio(rms, allowance.rms), _ratio(peak, allowance.peak))
         return Gap(_ratio(rms, scale), excess)
 

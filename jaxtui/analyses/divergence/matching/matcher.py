@@ -59,7 +59,7 @@ class Matcher:
         """The same, even for one that has a match of its own."""
         self.distance: dict[Entry, int] = {}
         """How many operations it is from those, at most."""
-        self._sorted = functools.lru_cache(256)(lambda entry: np.sort(entry.numbers, axis=None))
+        self._sorted = functools.lru_cache(128)(lambda entry: np.sort(entry.numbers, axis=None))
         self._landmark = functools.lru_cache(256)(lambda entry: layouts.landmark_of(entry.numbers))
         self.neighbours = functools.lru_cache(64)(self._neighbours)
         self._by_size: defaultdict[int, list[Entry]] = defaultdict(list)
@@ -162,18 +162,25 @@ class Matcher:
     def _is_alike(self, entry: Entry, other: Entry) -> bool:
         a, b, allowance = entry.fingerprint, other.fingerprint, self.allowance(entry, other)
         # The sums behind a fingerprint round too.
-        slack = allowance.rms + 1e-5 * a.rms
+        slack = allowance.rms + 1e-5 * a.scale
         return (
             allowance.relative < _MAX_RELATIVE
+            and (a.specials == b.specials or allowance.is_brittle)
+            # A few numbers that are mostly rounding would match whatever is near them.
+            and (
+                a.variety > 8
+                or allowance.rms <= 64 * self.allowance(entry, entry).rms
+                or other.epsilon > entry.epsilon
+            )
             and max(abs(a.low - b.low), abs(a.high - b.high)) <= allowance.peak
-            and max(abs(a.mean - b.mean), abs(a.rms - b.rms)) <= slack
+            and max(abs(a.mean - b.mean), abs(a.scale - b.scale)) <= slack
         )
 
     def _confirmed(self, entry: Entry, other: Entry) -> Match | None:
         allowance = self.allowance(entry, other)
         is_rich = not entry.is_fixed and _bits(entry, allowance) >= _PROOF_BITS
         if entry.array is None or other.array is None:
-            error = abs(entry.fingerprint.rms - other.fingerprint.rms) / (allowance.scale or 1)
+            error = abs(entry.fingerprint.scale - other.fingerprint.scale) / (allowance.scale or 1)
             return Match((other,), Gap(error, 0.0), allowance.relative, is_rich, True)
         ours, theirs = entry.numbers, other.numbers
         same_axes = layouts.transposes(entry.shape, other.shape)
@@ -227,7 +234,7 @@ class Matcher:
             return None
         if _bits(small, allowance) < _PART_BITS:
             return None
-        if large.size <= 1 << 18:
+        if large.size <= 1 << 16:
             ordered, numbers = self._sorted(large), self._sorted(small)
             probes = numbers[np.linspace(0, small.size - 1, 8).astype(int)]
             after = ordered.searchsorted(probes - ordered.dtype.type(slack))

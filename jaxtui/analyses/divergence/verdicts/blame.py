@@ -73,11 +73,13 @@ class Blame:
         counterpart = self._goal if blamed is end else self._candidates.near_miss(blamed)
         agreed = self._last_agreed()
         has_evidence = agreed or choice.hint or self._is_near_miss(blamed)
-        if len(suspects) >= _MAX_SUSPECTS or (suspects and not has_evidence):
+        lacks_room = bool(suspects) and any(x.array is None for x in self.way)
+        if len(suspects) >= _MAX_SUSPECTS or lacks_room or (suspects and not has_evidence):
             first = next((x for x in self._steps if not x.is_fixed), end)
             others = [x for x in [*suspects, blamed] if x.line != first.line]
             description = wording.too_few(len(others) + 1, agreed, end, self._goal)
-            return Parting(Reason.UNKNOWN, first, None, description, output, suspects=others)
+            hint = wording.NO_ROOM * lacks_room
+            return Parting(Reason.UNKNOWN, first, None, description, output, hint, None, others)
         if blamed is end and blamed.making is not Making.VIEWED and not blamed.is_fixed:
             blamed, counterpart = self._trials.result_of_line(end, self._goal)
         description = wording.maths(blamed, counterpart, end, self._goal, suspects)
@@ -88,6 +90,8 @@ class Blame:
         return Parting(Reason.MATHS, blamed, counterpart, description, output, hint, None, suspects)
 
     def _is_near_miss(self, entry: Entry) -> bool:
+        if entry is self._end and not entry.users:  # An output is like the other in any case.
+            return False
         found = self._goal if entry is self._end else self._candidates.near_miss(entry)
         return bool(found and found.likeness > ALIKE and found.gap.error < 1)
 

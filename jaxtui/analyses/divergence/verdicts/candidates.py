@@ -1,9 +1,10 @@
 """What the reference may have in the place of each of our values that has no match."""
 
 import functools
+from collections import defaultdict
 from dataclasses import dataclass
 
-from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger, Making, root_of
 from jaxtui.analyses.divergence.matching import guesses, layouts
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
@@ -11,6 +12,7 @@ from jaxtui.analyses.divergence.matching.matcher import Matcher
 ALIKE = 0.5
 _MAX_GUESSES = 6
 _NEAR_MISS = 0.3
+_FEW = 16
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Anchor:
     entry: Entry
     counterpart: Counterpart
     is_proven: bool
+    has_cured: bool = False
+    """With its counterpart in its place something later matches, if too little for a proof."""
 
 
 class Candidates:
@@ -43,7 +47,23 @@ class Candidates:
             # Or it is a step too many, and the reference goes on with what goes into it.
             others = [*free, *(x for x in matcher.before[entry] if x.size == entry.size)]
         found = guesses.ranked(entry, others, matcher.tolerance)
+        # A few numbers say little by their likeness. Programs that are much alike say more.
+        if entry.size < _FEW and (same := self._in_same_place.get(entry)):
+            found[:0] = guesses.ranked(entry, [same], matcher.tolerance)[:1]
         return [guess for guess in found if guess.gap.excess > 1][:_MAX_GUESSES]
+
+    @functools.cached_property
+    def _in_same_place(self) -> dict[Entry, Entry]:
+        """Where the reference runs the same operation as often, on a shared line or on any."""
+        found: dict[Entry, Entry] = {}
+        for by_line in (False, True):
+            ours, theirs = (
+                _runs_in(x, by_line) for x in (self._matcher.ours, self._matcher.theirs)
+            )
+            for kind, entries in ours.items():
+                if len(entries) == len(theirs[kind]):
+                    found.update(zip(entries, theirs[kind], strict=True))
+        return found
 
     def near_miss(self, entry: Entry) -> Counterpart | None:
         """One that looks like a correct version of this value, with no experiment to show it."""
@@ -62,3 +82,11 @@ class Candidates:
         sizes = [sorted(source.size for source in one.sources) for one in (entry, other)]
         is_next = self._matcher.distance[entry] == 1
         return is_next and bool(theirs) and theirs <= ours and sizes[0] == sizes[1]
+
+
+def _runs_in(ledger: Ledger, by_line: bool) -> defaultdict[object, list[Entry]]:
+    found = defaultdict[object, list[Entry]](list)
+    for entry in ledger.entries:
+        if entry.size < _FEW and (place := entry.whereabouts):
+            found[by_line and entry.line, entry.name, entry.shape, place.iterations].append(entry)
+    return found

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import jax
+
 from jaxtui.analyses.divergence import wording
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
 from jaxtui.analyses.divergence.matching import guesses
@@ -116,7 +118,13 @@ class _Judgement:
         mode = self._theirs.mode
         wrong = [output for output in self._outputs if output.real.excess > 1]
         if mode not in _PRECISIONS and (also := [x for x in wrong if x.differs_in_replay]):
-            return self._of_device(also) if mode else self._of_maths(also, needs_proof=False)
+            if mode:
+                return self._of_device(also)
+            if not (wide := self._agreeing_when_wide(also)):
+                return self._of_maths(also, needs_proof=False)
+            if own := judge(self._ours, wide, self._tolerance):
+                return replace(own, description=f"{own.description} {wording.in_wide(wide.mode)}")
+            wrong, mode = [], wide.mode
         for output in wrong:
             for side, real, entry in (
                 (self._ours, output.ours, output.our_entry),
@@ -131,6 +139,29 @@ class _Judgement:
         # Where rounding could explain anything, it may still hide a mistake.
         proven = None if mode else self._of_maths([x[0] for x in harmed], needs_proof=True)
         return proven or self._of_rounding(*harmed[0])
+
+    def _agreeing_when_wide(self, outputs: Sequence[_Output]) -> Side | None:
+        """Ours in a wider dtype, if the sides agree there.
+
+        Shadows do not show an overflow, an underflow, or a narrow sum that stalls.
+        """
+        is_narrow = max(output.coarsest for output in outputs) > 1e-4
+        if not (
+            self._ours.in_precision
+            and (is_narrow or any(x.real.error == math.inf for x in outputs))
+        ):
+            return None
+        precision = "float32" if is_narrow else "float64"
+        try:
+            ours = self._ours.in_precision(precision)
+            theirs = (
+                self._theirs.in_precision(precision) if self._theirs.in_precision else self._theirs
+            )
+        except jax.errors.JaxRuntimeError:  # A TPU has no float64.
+            return None
+        a, b = (list(side.outputs.values()) for side in (ours, theirs))
+        gaps = (gap_of_results(a[x.position], b[x.position], x.allowance) for x in outputs)
+        return ours if all(gap.excess <= 1 and gap.error < math.inf for gap in gaps) else None
 
     def _of_maths(self, outputs: Sequence[_Output], needs_proof: bool) -> Parting | None:
         known = {output.our_entry: output.counterpart for output in outputs}
@@ -191,7 +222,7 @@ class _Judgement:
             x.fingerprint.scale <= _IS_NOISE * noise
             for x, noise in zip((a, b), noises, strict=True)
         )
-        is_sudden = loss.runs == 1 and loss.gain**2 > loss.total
+        is_sudden = loss.runs == 1 and loss.gain > min(_SUDDEN_GAIN, math.sqrt(loss.total))
         if is_zero and is_sudden and output.real.error < math.inf:
             return None
         is_plain = loss.gain < _SUDDEN_GAIN or loss.runs > 1

@@ -8,6 +8,7 @@ from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import MAX_DISTANCE, Matcher
 from jaxtui.analyses.divergence.verdicts.blame import MAX_WAY, Blame
 from jaxtui.analyses.divergence.verdicts.candidates import Anchor, Candidates
+from jaxtui.analyses.divergence.verdicts.misplaced import misplaced_line
 from jaxtui.analyses.divergence.verdicts.omissions import Omission, Omissions
 from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason
 from jaxtui.analyses.divergence.verdicts.region import Region
@@ -16,6 +17,7 @@ from jaxtui.analyses.divergence.verdicts.weights import Weights
 from jaxtui.base import progress
 
 _FIRST_TRIED = 2
+_EVIDENT = 20
 
 
 class NeedsArrays(Exception):
@@ -47,11 +49,17 @@ class MathsSearch:
         anchor = self._anchor([x for x in doubtful if self._matcher.distance[x] <= MAX_DISTANCE])
         if isinstance(anchor, Omission):
             return anchor.parting(self._path)
-        if needs_proof and not (anchor.is_proven and anchor.entry not in self._outputs):
+        is_evident = anchor.is_proven or (
+            anchor.counterpart.gap.excess > _EVIDENT and anchor.has_cured
+        )
+        if needs_proof and (anchor.entry in self._outputs or not is_evident):
             return None
         if not anchor.entry.maker:
             return self._of_weights([(anchor.entry, anchor.counterpart)])
-        blame = Blame(anchor, self._matcher, self._region, self._trials, self._candidates)
+        tools = self._matcher, self._region, self._trials
+        if self._matcher.ours.has_dataflow and (found := misplaced_line(anchor, *tools)):
+            anchor = Anchor(*found, True)
+        blame = Blame(anchor, *tools, self._candidates)
         if differing := weights.used_by(blame.way):
             return self._of_weights(differing)
         return blame.parting(self._path)
@@ -81,7 +89,7 @@ class MathsSearch:
                 if (cured := self._trials.cure(entry, guess, rank < _FIRST_TRIED)) == CURED:
                     return self._nearer(Anchor(entry, guess, True), hopeful)
                 if cured and entry.making is not Making.VIEWED:
-                    hopeful = hopeful or Anchor(entry, guess, False)
+                    hopeful = hopeful or Anchor(entry, guess, False, has_cured=True)
         computed = (x for x in doubtful if x.making is not Making.VIEWED and x not in self._outputs)
         missed = (Anchor(x, y, False) for x in computed if (y := self._candidates.near_miss(x)))
         output = min(self._outputs, key=lambda entry: entry.number)

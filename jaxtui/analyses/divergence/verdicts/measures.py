@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping
 
-from jaxtui.analyses.divergence.ledgers.jax_ledger import JaxOp
+from jaxtui.analyses.divergence.ledgers.jax_places import JaxOp
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger, Making, root_of
 from jaxtui.analyses.divergence.matching import guesses
 from jaxtui.analyses.divergence.matching.gaps import Allowance

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxtui.analyses.divergence import wording
-from jaxtui.analyses.divergence.ledgers.jax_ledger import JaxOp, lines_in_call
+from jaxtui.analyses.divergence.ledgers.jax_places import JaxOp, lines_in_call
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
 from jaxtui.analyses.divergence.matching import guesses
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
@@ -38,8 +38,9 @@ class Omission:
         places = (Whereabouts(*line).place for line in (made, used))
         description = wording.omission(next(places), next(places), step, self.counterpart)
         # It belongs where the reference has it: with the making of the value, or with its use.
-        is_with_making = step.line == root_of(self.partner).line or used != self.user.line
-        if is_with_making:
+        lines_of_use = {user.line for user in step.users}
+        is_with_making = step.line == root_of(self.partner).line and step.line not in lines_of_use
+        if is_with_making or used != self.user.line:
             entry, line, others = self.made, made, [self.user]
         else:
             entry, line, others = self.user, used, [self.made]

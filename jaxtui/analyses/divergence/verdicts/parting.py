@@ -37,6 +37,8 @@ class Side:
     call: Replayable | None = None
     mode: str = ""
     """Set if it is the other side's very program, run in another way."""
+    in_precision: Callable[[str], "Side"] | None = None
+    """Runs it again in "float32" or "float64", if that can be done."""
     _ledger: Ledger | None = None
 
     def ledger(self, keeps_from: int | None = None) -> Ledger:

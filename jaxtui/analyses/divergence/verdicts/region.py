@@ -1,6 +1,6 @@
 """Sorts our values by what the matches say of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
 from jaxtui.analyses.divergence.matching.matcher import MAX_DISTANCE, Matcher
@@ -27,8 +27,8 @@ class Region:
             is_sound = is_proven and not is_marginal and not self.may_be_misplaced(entry)
             depth = 0 if is_sound else self.cleared.get(entry, MAX_DISTANCE)
             # A match much later says little: an iteration may converge in spite of a mistake.
-            if depth < MAX_DISTANCE and matcher.ours.has_dataflow and _shows_its_sources(entry):
-                for source in entry.sources:
+            if depth < MAX_DISTANCE and matcher.ours.has_dataflow:
+                for source in _shown_by(entry):
                     self.cleared[source] = min(depth + 1, self.cleared.get(source, MAX_DISTANCE))
             if entry not in self.members:
                 continue
@@ -49,7 +49,8 @@ class Region:
             entry
             for entry in sorted(self.members, key=lambda entry: entry.number)
             if entry.has_numbers and entry.sources and not (entry.is_fixed and entry.size == 1)
-            if entry not in self.cleared and not self._is_settled(entry)
+            if not self._is_settled(entry)
+            and not (entry in self.cleared and entry in self._matches)
         ]
 
     def _is_settled(self, entry: Entry) -> bool:
@@ -74,11 +75,15 @@ class Region:
         return bool(is_matched) or entry in self.cleared
 
 
-def _shows_its_sources(entry: Entry) -> bool:
-    """A slice or a maximum can be right although most of its operand is wrong."""
+def _shown_by(entry: Entry) -> Sequence[Entry]:
+    """The sources that must be right if it is. A slice or a maximum says little of its operand."""
     is_arranged = entry.making in (Making.VIEWED, Making.MOVED)
     is_part = is_arranged and any(source.size > entry.size for source in entry.sources)
-    return not is_part and entry.name not in _SELECTIONS
+    if is_part or entry.is_opaque or entry.name in _SELECTIONS:
+        return ()
+    if entry.name == "select_n" and (which := entry.sources[0].fingerprint).low == which.high:
+        return entry.sources[0], entry.sources[min(int(which.low) + 1, len(entry.sources) - 1)]
+    return entry.sources
 
 
 def _places_elements(entry: Entry) -> bool:

@@ -24,7 +24,7 @@ CURED = 3
 """So many new matches are no chance."""
 _PATIENCE = 32
 """How many operations in a row may find none."""
-_MAX_OPERATIONS = 20_000
+_MAX_OPERATIONS = 10_000
 _MAX_ELEMENTS = 4_000_000_000
 _FIT_STEPS = 14
 
@@ -38,7 +38,8 @@ class Trials:
         """`region` has the values between those that agree and the `outputs` that differ."""
         self._matcher, self._region = matcher, region
         self._outputs = {entry: x for entry, x in outputs.items() if x.gap.excess > 1}
-        self._operations = self._elements = 0
+        # If rounding may explain the outputs, there is probably nothing to find.
+        self._operations, self._elements = 0 if self._outputs else _MAX_OPERATIONS * 4 // 5, 0
 
     @property
     def is_spent(self) -> bool:

@@ -121,8 +121,10 @@ def hints(pane: str, absent: Collection[str]) -> tuple[Hint, ...]:
     found = []
     for word in [*_FOOTERS.get(pane, "c p v h g m M z :").split(), "?", "q"]:
         keys = [by_label[word]] if word in by_label else [by_label[label] for label in word]
+        # In the tables of modules it also finds their flags.
+        meaning = "trouble" if word == "!" and pane in ("model", "layers") else keys[-1].hint
         if word not in absent:
-            found.append(Hint(keys[-1].keys, " ".join(key.label for key in keys), keys[-1].hint))
+            found.append(Hint(keys[-1].keys, " ".join(key.label for key in keys), meaning))
     return tuple(found)
 
 

@@ -42,8 +42,12 @@ class PaneLayout:
     def order(self) -> list[str]:
         return [name for slot in self._slots for name in self._tabs(slot)]
 
+    def add(self, name: str) -> None:
+        """A pane that was put among the others later."""
+        self._recent.insert(0, name)
+
     def latest_of(self, names: Collection[str]) -> str:
-        return max(names, key=self._recent.index)
+        return max(filter(self._panes.__contains__, names), key=self._recent.index)
 
     def leave_out(self, names: Collection[str]) -> None:
         """These panes have nothing to show, and get a tab only while they are in front."""
@@ -79,7 +83,7 @@ class PaneLayout:
             front = self.latest_of(slot)
             # A table takes the whole row, until the user asks for a view of its selected array.
             is_covered = slot is VIEWS and self.latest_of(LISTS + VIEWS) in LISTS[1:]
-            for name in slot:
+            for name in filter(self._panes.__contains__, slot):
                 pane = self._panes[name]
                 is_shown = (
                     name == self._zoomed if self._zoomed else name == front and not is_covered
@@ -96,7 +100,8 @@ class PaneLayout:
                 row.display = is_shown
 
     def _tabs(self, slot: tuple[str, ...]) -> list[str]:
-        return [name for name in slot if name not in self._empty or name == self.latest_of(slot)]
+        there = filter(self._panes.__contains__, slot)
+        return [name for name in there if name not in self._empty or name == self.latest_of(slot)]
 
     def _title(self, slot: tuple[str, ...], front: str) -> Content:
         tabs = []

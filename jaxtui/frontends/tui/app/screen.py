@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from textual import events
 from textual.app import ComposeResult
@@ -23,7 +23,6 @@ from jaxtui.frontends.tui.app.header import header_left, header_right
 from jaxtui.frontends.tui.app.help import HelpScreen
 from jaxtui.frontends.tui.app.layout import LISTS, OPTIONAL, VIEWS, PaneLayout
 from jaxtui.frontends.tui.app.panes.console import ConsolePane
-from jaxtui.frontends.tui.app.panes.error import ErrorPane
 from jaxtui.frontends.tui.app.panes.layers import LayersPane
 from jaxtui.frontends.tui.app.panes.model import ModelPane
 from jaxtui.frontends.tui.app.panes.output import OutputPane
@@ -32,6 +31,9 @@ from jaxtui.frontends.tui.app.preferences import Preferences
 from jaxtui.frontends.tui.app.timeline import TimelineBar
 from jaxtui.frontends.tui.link import messages
 from jaxtui.stops.summary import NO_LENS
+
+if TYPE_CHECKING:
+    from jaxtui.frontends.tui.app.panes.error import ErrorPane
 
 _ORDERS = ("", "size", "magnitude")
 _TALL_FROM = 30
@@ -58,16 +60,16 @@ class DebuggerScreen(Screen[None]):
         self.console = ConsolePane(send, preferences)
         self.output = OutputPane(spools)
         self._why = WhyPane(self.console.request)
-        self._error = ErrorPane(self.console.request)
+        self._error: ErrorPane | None = None
         self._has_comparison = False
         self._viewer = viewer = browser.viewer
         lists = [browser.variables, browser.model, browser.layers, browser.history, self._why]
         self._rows = [
-            Horizontal(browser.frames, self._error, browser.source, id="top"),
+            Horizontal(browser.frames, browser.source, id="top"),
             Horizontal(*lists, viewer.histogram, viewer.grid, viewer.heatmap, id="middle"),
             Horizontal(self.console, self.output, id="bottom"),
         ]
-        panes = [browser.frames, self._error, browser.source, *lists, viewer.histogram, viewer.grid]
+        panes = [browser.frames, browser.source, *lists, viewer.histogram, viewer.grid]
         self._panes: dict[str, Widget] = {
             str(pane.id): pane for pane in (*panes, viewer.heatmap, self.console, self.output)
         }
@@ -254,6 +256,9 @@ class DebuggerScreen(Screen[None]):
             self.action_show("frames")
 
     def action_show(self, name: str) -> None:
+        if name not in self._panes:
+            self.console.write([[("Only the stop of a comparison has an error to show.", "dim")]])
+            return
         self._arrangement.bring_to_front(name)
         listed = self._arrangement.latest_of(LISTS[:2])
         self.browser.select_from(is_model=listed == "model")
@@ -339,9 +344,9 @@ class DebuggerScreen(Screen[None]):
             paused, index = self.browser.on_display
             frame = paused.frames[index]
             self._arrangement.badge("variables", f"({frame.note})" if frame.note else "")
+            self._show_comparison(paused)
             self._arrangement.leave_out([n for n in OPTIONAL if n not in paused.extras])
             self._why.show(paused)
-            self._show_comparison(paused)
             labels = [
                 f"/{lens.words} " if lens.words else "",
                 "trouble only " if lens.only_trouble else "",
@@ -355,6 +360,10 @@ class DebuggerScreen(Screen[None]):
 
     def _show_comparison(self, paused: messages.Paused) -> None:
         """Where there is room, a divergence opens with its curve and its heatmap."""
+        if paused.curve and self._error is None:
+            self._error = self._added_error_pane()
+        if self._error is None:
+            return
         self._error.show(paused)
         if bool(paused.curve) == self._has_comparison:
             return
@@ -366,6 +375,18 @@ class DebuggerScreen(Screen[None]):
                 self._arrangement.bring_to_front(name)
         elif not paused.curve and self._error.display:
             self._arrangement.bring_to_front("source")
+
+    def _added_error_pane(self) -> "ErrorPane":
+        """Few stops need it, and the first paint of every other would wait for it."""
+        from jaxtui.frontends.tui.app.panes.error import ErrorPane
+
+        pane = self._panes["error"] = ErrorPane(self.console.request)
+        pane.add_class("pane", update=False)
+        pane.auto_links = pane.display = False
+        self._rows[0].mount(pane, before=self.browser.source)
+        self._arrangement.add("error")
+        self._arrangement.fit(self.app.size)
+        return pane
 
     def _show_notices(self, notices: Sequence[str]) -> None:
         """On a short screen they give way to the source, until `i` asks for them."""

@@ -10,12 +10,12 @@ import threading
 from typing import Any
 
 from jaxtui.frontends.tui.link import messages
-from jaxtui.stops import comparison, plane, summary
+from jaxtui.stops import plane, summary
 
 _LENGTH = struct.Struct("!I")
 _TYPES = {
     name: kind
-    for module in (messages, comparison, plane, summary)
+    for module in (messages, plane, summary)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind)
 }
@@ -90,8 +90,15 @@ def _encode(message: Any) -> dict[str, Any]:
 
 
 def _decode(fields: dict[str, Any]) -> object:
-    kind = _TYPES[fields.pop("")]
+    kind = _TYPES.get(name := fields.pop("")) or _of_comparison(name)
     return kind(**{name: _frozen(value) for name, value in fields.items()})
+
+
+def _of_comparison(name: str) -> type:
+    """Few stops have these, and the app's first paint would wait for them."""
+    from jaxtui.stops.comparison import ErrorPoint, Whereabouts
+
+    return {"ErrorPoint": ErrorPoint, "Whereabouts": Whereabouts}[name]
 
 
 def _frozen(value: Any) -> Any:

@@ -5,12 +5,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, dataclass_transform
+from typing import TYPE_CHECKING, Literal, dataclass_transform
 
 from jaxtui.render.spans import Line
-from jaxtui.stops.comparison import ErrorPoint
 from jaxtui.stops.plane import Plane
 from jaxtui.stops.summary import Index, Layer, Lens, ModelRow, Path, Row, Summary
+
+if TYPE_CHECKING:
+    from jaxtui.stops.comparison import ErrorPoint
 
 
 @dataclass_transform()
@@ -182,7 +184,7 @@ class Paused(_Message):
     can_step: bool = False
     why: Sequence[tuple[str, int | None]] = ()
     """Each line, and its position in the timeline."""
-    curve: Sequence[ErrorPoint] = ()
+    curve: "Sequence[ErrorPoint]" = ()
     """At a divergence, the error along the program."""
     blamed: int | None = None
     """The stop's own point on it."""

@@ -1,0 +1,47 @@
+"""The line of a JAX operation, as far as its traceback tells."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from jaxtui.capture.stack.sources import source_of
+from jaxtui.jax_internals.ir.nodes import Op
+from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.replay import eager_run
+from jaxtui.replay.walker.forward import BodyRun
+from jaxtui.stops.comparison import Whereabouts
+from jaxtui.stops.source import is_library
+
+
+@dataclass(frozen=True, eq=False)
+class JaxOp:
+    """One run of an operation, as the `Maker` of an entry."""
+
+    op: Op
+    where: BodyRun
+    key: object
+    """The same in another run of this program."""
+
+    @functools.cached_property
+    def whereabouts(self) -> Whereabouts:
+        site = self.op.site
+        if (line := line_of(site)) is None:
+            return Whereabouts(operation=self.op.name)
+        return Whereabouts(
+            line.filename, line.lineno, line.qualname.rpartition(".")[2],
+            (source_of(line.filename).line(line.lineno) or "").strip(), "",
+            self.where.iterations, site.is_backward, self.op.name,
+        )  # fmt: skip
+
+
+def line_of(site: Site) -> SourceLine | None:
+    return next(iter(lines_in_call(site)), site.line)
+
+
+def lines_in_call(site: Site) -> list[SourceLine]:
+    """The user's, innermost first. If the whole function is a library's, that library's."""
+    inside = itertools.takewhile(lambda place: place.filename != eager_run.__file__, site.places)
+    places = [place for place in inside if not is_hidden(place.filename)]
+    own = [place for place in places if not is_library(place.filename)]
+    return own or [place for place in places if not is_plumbing(place.filename)]
