@@ -44,6 +44,8 @@ class Debugger:
         self.on_yes: Callable[[], None] | None = None
         """Set while a question waits for its answer."""
         self._stepped_from: list[Stop] = []
+        self._answer: list[Line] = []
+        self._first_why = stop.why, stop.timeline.why if stop.timeline else ()
         # The front end sets these four.
         self.write: Callable[[Sequence[Line]], None] = lambda lines: None
         self.interrupted: Callable[[], bool] = lambda: False
@@ -97,6 +99,8 @@ class Debugger:
     def step(self, step: Step) -> Step | None:
         """Make it at once if it stays within what is recorded or kept. Else the program must."""
         stop, timeline, is_back = self.stop, self.stop.timeline, step.kind == "back"
+        if step.kind == "why":
+            return self._explain(step)
         if is_back and self._undo_step():
             return None
         if not self.is_at_live_stop or (is_back and self.steps.is_live):
@@ -123,6 +127,18 @@ class Debugger:
         if is_back and not self.steps.records:
             raise CommandError("This stop has no recording to go back in.")
         return step
+
+    def say_answer(self) -> bool:
+        """That to a `why`, which may have waited for a recording. Return whether there is one."""
+        answer, self._answer = self._answer, []
+        if answer:
+            self.write(answer)
+        return bool(answer)
+
+    def restore_why(self) -> None:
+        """Bring back the stop's own list, if `why EXPR` has taken its place."""
+        if self._first_why[0] and self.live.why != self._first_why[0]:
+            self._list_as_why(*self._first_why)
 
     def go_to_moment(self, position: int, can_undo: bool = True, **changes: Any) -> None:
         """`changes` are to the fields of the stop there."""
@@ -230,6 +246,45 @@ class Debugger:
             )
         for point in points:
             self.say(_announcement(point, spec, before))
+
+    def _explain(self, step: Step) -> Step | None:
+        stop, index = self.stop, self.view.index
+        if not self.is_at_live_stop:
+            raise CommandError("An earlier stop cannot be replayed. Go to the last one.")
+        if not stop.timeline and self.steps.records:
+            callers = stop.frames[stop.top + 1 : index + 1]
+            self.memory.choose_lane_of(stop)
+            return replace(step, up=sum(not frame.library for frame in callers))
+        if not (stop.timeline and stop.timeline.explain):
+            raise CommandError(
+                "`why EXPR` needs a call that can be replayed: compiled code under"
+                " `jaxtui run --step`, or jaxtui.record."
+            )
+        self.view.index = index = index + step.up
+        try:
+            found = stop.timeline.explain(stop, index, step.expression)
+        except CommandError as error:
+            self._answer = lines_of(f"*** {error}", "notice")
+            return None
+        rows = tuple(text for text, _ in found.way)
+        self._list_as_why(
+            (*found.summary, *rows), (*[None] * len(found.summary), *(at for _, at in found.way))
+        )
+        self._answer = [
+            *lines_of("\n".join(found.summary)),
+            *lines_of("\n".join(f"  {row}" for row in rows), "dim"),
+        ]
+        return None
+
+    def _list_as_why(self, why: tuple[str, ...], places: tuple[int | None, ...]) -> None:
+        def changed(stop: Stop) -> Stop:
+            if (old := stop.timeline) is None:
+                return stop
+            new = replace(old, why=places, stop_at=lambda at: replace(old.stop_at(at), why=why))
+            return replace(stop, why=why, timeline=new)
+
+        self.live, self._stepped_from = changed(self.live), list(map(changed, self._stepped_from))
+        self._show(changed(self.stop), self.view.index)
 
     def _modules_called(self, stop: Stop) -> list[str]:
         """The paths of those that we have heard of, in call order."""

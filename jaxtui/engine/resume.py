@@ -13,13 +13,15 @@ class Continue:
 class Step:
     """Let the program go on as far as this says."""
 
-    kind: Literal["next", "step", "return", "until", "back"]
+    kind: Literal["next", "step", "return", "until", "back", "why"]
     line: int | None = None
     up: int = 0
     """It is meant for this caller of the innermost function."""
     library: bool = False
     records_again: bool = False
     """It needs lines that the recording lacks."""
+    expression: str = ""
+    """What "why" explains. It stays at its line, and only needs the recording."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from jaxtui.jax_internals.hooks.launch_hook import LaunchObserver, Order, Procee
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.jax_internals.stack.callback import CallbackOrigin
 from jaxtui.replay.attempt import replaying
-from jaxtui.replay.call import replayable
+from jaxtui.replay.attribution.explaining import with_explanations
+from jaxtui.replay.call import Replayable, replayable
 from jaxtui.replay.call_stop import stop_at_call
 from jaxtui.replay.recording.locating import CompiledFacts, compiled_facts
 from jaxtui.replay.recording.recorder import Focus, record
@@ -100,7 +101,7 @@ class _SteppedCall:
                 if self._held.is_called_off:
                     self._held.is_called_off = False
                     raise KeyboardInterrupt
-                recording = self._record(firing, device, library_at)
+                recording, call = self._record(firing, device, library_at)
                 own = [at for at, entry in enumerate(recording.entries) if not entry.moment.library]
                 start = self._position(recording, firing) if ordinal is None else own[ordinal]
             if attempt.reason:
@@ -109,6 +110,7 @@ class _SteppedCall:
             later = [(self._fired_at(recording, hit.firing), hit) for hit in self._held.hits]
             stops_at = [at[0] for at, hit in later if at and at[1] and _row(hit).is_sure_to_stop]
             timeline = replace(recording.timeline(base, start, stops_at), library_at=library_at)
+            timeline = with_explanations(timeline, recording, call)
             stop = timeline.moved_to(start)
             resume, stop = show_finished(stop, STEP, asked, can_record=True) or (Continue(), stop)
             position = (stop.timeline or timeline).position
@@ -123,14 +125,14 @@ class _SteppedCall:
 
     def _record(
         self, firing: Firing | None, device: int, library_at: tuple[str, int] | None
-    ) -> Recording:
+    ) -> tuple[Recording, Replayable]:
         original = replayable(self._launch)
         call = replace(with_marks(original, self._launch, library_at), results=self._results)
         later = [hit.firing for hit in self._held.hits if hit.firing.device == device]
         counts = self._held.counts[device]
         self._facts = compiled_facts(original.program, call, firing, later, counts)
         address = self._facts.addresses.get(firing, ()) if firing else ()
-        return record(call, Focus(address=address, device=device, facts=self._facts))
+        return record(call, Focus(address=address, device=device, facts=self._facts)), call
 
     def _position(self, recording: Recording, firing: Firing | None) -> int:
         fired_at = self._fired_at(recording, firing) if firing else (0, True)

@@ -12,6 +12,7 @@ from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.nodes import Op
 from jaxtui.jax_internals.ir.sites import SourceLine, is_jax_file
 from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.replay.attribution.explaining import with_explanations
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.line_writer import device_of
 from jaxtui.replay.recording.marks import lines_of, tags_of
@@ -88,7 +89,8 @@ def _recorded_stop(
         else None
         for one in way
     )
-    stop = replace(recording.timeline(base, position), why=why).moved_to(position)
+    timeline = with_explanations(recording.timeline(base, position), recording, call)
+    stop = replace(timeline, why=why).moved_to(position)
     if stop.lanes is None:
         return stop
     if not (lanes := choose_lanes(recording, position)):

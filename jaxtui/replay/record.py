@@ -10,6 +10,7 @@ from jaxtui.capture.stack.callers import stop_in_callers
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.jax_internals.stack import tracing
 from jaxtui.replay.attempt import replaying
+from jaxtui.replay.attribution.explaining import with_explanations
 from jaxtui.replay.eager_run import EagerRun, Function, check_is_function, name_of, run_eagerly
 from jaxtui.replay.recording import recorder
 from jaxtui.session.session import is_ignored
@@ -39,8 +40,8 @@ def record(function: Function) -> Function:
 def _first_line(run: EagerRun) -> Stop:
     base = stop_in_callers(run.output_arrays)
     with replaying() as attempt:
-        recording = recorder.record(run.replayable(), recorder.Focus())
+        recording = recorder.record(call := run.replayable(), recorder.Focus())
         if not recording.entries:
             raise Unreplayable("it is all library code")
-        return recording.timeline(base, 0).moved_to(0)
+        return with_explanations(recording.timeline(base, 0), recording, call).moved_to(0)
     return replace(base, notices=(attempt.excuse(run.name),))

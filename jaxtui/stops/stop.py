@@ -156,6 +156,15 @@ class Moment:
     """Those of the batch that take this branch, or are still in this loop, if not all are."""
 
 
+@dataclass(frozen=True)
+class Explanation:
+    """The answer to `why EXPR`."""
+
+    summary: Sequence[str]
+    way: Sequence[tuple[str, int | None]]
+    """From the input to the value, each line with its position in the recording."""
+
+
 @dataclass(frozen=True, eq=False)
 class Timeline:
     """A stop's place in the recording of a call."""
@@ -170,6 +179,8 @@ class Timeline:
     """The line whose calls into libraries are recorded too."""
     why: tuple[int | None, ...] = ()
     """The position of each line of `Stop.why`, if it has one."""
+    explain: Callable[["Stop", int, str], Explanation] | None = field(default=None, repr=False)
+    """Takes a stop in it, a frame's index and an expression. A dump has no call to replay."""
 
     def moved_to(self, position: int) -> "Stop":
         return replace(self.stop_at(position), timeline=replace(self, position=position))

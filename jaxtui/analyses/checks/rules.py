@@ -89,13 +89,14 @@ def wrong_rules(
 
 def _in_its_rule(mark: ProbeOp, backwards: Sequence[Op]) -> Op | None:
     """The rule's last operation that leads to an output. If there is none, the rule is not used."""
-    own = mark.probe.rule.co_filename, mark.probe.rule.co_qualname
+    rule = mark.probe.rule
+    own = {SourceLine(rule.co_filename, line, rule.co_qualname) for *_, line in rule.co_lines()}
 
     def is_in_it(op: Op) -> bool:
-        names = {(place.filename, place.qualname) for place in op.site.places}
         # JAX gives the operations of a backward rule the traceback of the forward call.
-        is_of_call = any(name.startswith("custom_") for _, name in names) and op.site.is_backward
-        return own in names or (is_of_call and op.site.line == mark.site.line)
+        is_of_call = any(place.qualname.startswith("custom_") for place in op.site.places)
+        is_its_backward = is_of_call and op.site.is_backward and op.site.line == mark.site.line
+        return is_its_backward or not own.isdisjoint(op.site.places)
 
     return next(filter(is_in_it, backwards), None)
 

@@ -76,7 +76,9 @@ class _Stops:
         entry, timeline = self._document["stop"], None
         if recording := self._document.get("recording"):
             moments = read_as(Sequence[Moment], recording["moments"])
-            timeline = from_json(Timeline, recording, moments=moments, stop_at=self._at)
+            timeline = from_json(
+                Timeline, recording, moments=moments, stop_at=self._at, explain=None
+            )
             if len(moments) != len(recording["stops"]):
                 raise ValueError("its recording has moments without stops")
             for position in (timeline.position, timeline.first_trouble, *timeline.why):

@@ -48,7 +48,7 @@ class Document:
         main, recording = self._stop(stop), None
         if timeline := stop.timeline:
             stops = (self._stop(timeline.stop_at(i)) for i in range(len(timeline.moments)))
-            recording = to_json(timeline, without=["stop_at"])
+            recording = to_json(timeline, without=["stop_at", "explain"])
             recording["stops"] = [
                 {name: field for name, field in one.items() if field != main[name]} for one in stops
             ]

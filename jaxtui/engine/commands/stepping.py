@@ -46,11 +46,19 @@ def nonfinite(debugger: Debugger, argument: str) -> None:
     debugger.go_to_nonfinite()
 
 
-def why(debugger: Debugger, argument: str) -> None:
-    nothing(argument, "why")
+def why(debugger: Debugger, argument: str) -> Resume | None:
+    if argument:
+        resume = debugger.step(Step("why", expression=argument))
+        debugger.say_answer()
+        return resume
+    debugger.restore_why()
     if not debugger.stop.why:
-        raise CommandError("`why` explains a stop of `jaxtui run --nans`, or of a comparison.")
+        raise CommandError(
+            "`why` explains a stop of `jaxtui run --nans`, or of a comparison. For a value, use"
+            " `why EXPR`."
+        )
     if (comparison := debugger.stop.comparison) and comparison.curve[1:]:
         width = min(debugger.width, 72)
         debugger.write(error_chart(comparison.curve, width, 6, comparison.blamed))
     debugger.say("\n".join(debugger.stop.why))
+    return None

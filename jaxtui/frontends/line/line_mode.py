@@ -56,7 +56,8 @@ def _converse(
     debugger.width = shutil.get_terminal_size((100, 24)).columns
     console = Console(debugger)
     with ctrl_c_caught() as debugger.interrupted:
-        _announce(debugger, context)
+        if not debugger.say_answer():  # The user has not left the line.
+            _announce(debugger, context)
         while True:
             try:
                 line = read(MORE if console.wants_more else PROMPT)
@@ -67,7 +68,7 @@ def _converse(
                 shown = debugger.live
                 if resume := console.run(line):
                     return resume
-                if debugger.live is not shown:  # A step in a recording.
+                if debugger.live.frames is not shown.frames:  # A step in a recording.
                     _announce(debugger, context)
             except KeyboardInterrupt:
                 console.abandon_block()

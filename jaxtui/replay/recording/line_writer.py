@@ -65,11 +65,13 @@ class LineWriter:
     def on_probe(self, op: ProbeOp, values: Sequence[Value], where: BodyRun) -> None:
         probe, batch, machine = op.probe, op.params["batch"], where.machine
         if isinstance(probe, KeepMark):
-            kept = zip(probe.slots, values[1:], batch.mapped[1:], strict=True)
-            for slot, (array, computation), mapped in kept:
+            kept = zip(probe.slots, values[1:], batch.mapped[1:], op.inputs[1:], strict=True)
+            for slot, (array, computation), mapped, source in kept:
                 stored, old = self._store.keep(array, machine), self._cells.get(slot)
                 if old is None or old.stored is not stored:
-                    self._cells[slot] = Cell(stored, batch.sizes, mapped, computation)
+                    self._cells[slot] = Cell(
+                        stored, batch.sizes, mapped, computation, where.address, source
+                    )
         elif isinstance(probe, GateMark):
             self._gates[probe.scope] = machine.local(values[1][0]).reshape(*batch.lane_shape(1), -1)
         elif isinstance(probe, LineMark):

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxtui.capture.stack.templates import Slot, filler
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.nodes import Address
 from jaxtui.replay.recording.drift import NOTE, Computation
 from jaxtui.replay.recording.marks import LineMark, MarkedVariable
 from jaxtui.replay.recording.store import VARIABLE, StoredArray
@@ -33,6 +34,9 @@ class Cell:
     sizes: tuple[int, ...]
     mapped: tuple[bool, ...]
     computation: Computation | None
+    address: Address
+    slot: int
+    """Of the body's run at that address."""
 
     def value(self, slot: Slot, lane: Lane) -> Any:
         fits = lane.at is not None and lane.sizes[: len(self.sizes)] == self.sizes

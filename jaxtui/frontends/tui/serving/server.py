@@ -39,6 +39,7 @@ class Server:
         try:
             idle()
             self._channel.send(visit.announcement())
+            debugger.say_answer()
             visit.commands.wake()
             while visit.resume is None:
                 ready = readable([self._channel.fileno(), visit.resumed], _IDLE_SECONDS)

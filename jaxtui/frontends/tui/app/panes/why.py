@@ -6,7 +6,7 @@ from jaxtui.frontends.tui.app.lines import CursorView, wrap
 from jaxtui.frontends.tui.link import messages
 from jaxtui.render.spans import Line
 
-NO_WHY = "At a stop of `jaxtui run --nans`, this lists the lines from the NaN's birth on."
+NO_WHY = "This lists the lines that a NaN has come through, or the value of `why EXPR`."
 
 
 class WhyPane(CursorView):

@@ -1,0 +1,129 @@
+"""Follows one element backwards, at each operation to the operand's element that weighs most."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtui.jax_internals.ir.nodes import Op
+from jaxtui.replay.walker.backward import Element, OpRun
+from jaxtui.replay.walker.floats import is_float
+from jaxtui.replay.walker.loops import LoopRun
+from jaxtui.replay.walker.machines import Machine
+from jaxtui.replay.walker.scene import Scene
+from jaxtui.stops.arrays import Array
+from jaxtui.stops.summary import Index, unravel
+
+_MAX_STEPS = 10_000
+_SAMPLE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Link:
+    """An element on the way."""
+
+    op: Op
+    iterations: tuple[int, ...]
+    index: Index
+    value: float
+
+
+class Dominance:
+    """A `Follower`. Its choices are a guess, which an experiment on the input has to confirm."""
+
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        """From the value backwards."""
+
+    def on_slot(self, scene: Scene, slot: int, index: Index, machine: Machine) -> None:
+        return None
+
+    def source_of(self, run: OpRun, index: Index, machine: Machine) -> Element | None:
+        op, program = run.op, run.scene.program
+        result = machine.local(run.output)
+        if not (isinstance(result.dtype, np.dtype) and result.dtype.kind != "c"):
+            return None
+        self.links.append(Link(op, run.scene.iterations, index, float(result[index])))
+        floats = [at for at, slot in enumerate(op.inputs) if is_float(program.types[slot])]
+        free = [at for at in floats if not program.is_constant(op.inputs[at])]
+        if len(op.inputs) == 1 and run.values[0].shape == result.shape and not _is_mixing(op):
+            return Element(0, index, machine)
+        if not (free and is_float(result)) or op.is_opaque:
+            return None
+        found = _weightiest(op, [machine.local(x) for x in run.values], free, run.result, index)
+        return found and Element(*found, machine)
+
+    def element_in(self, contents: Array, expected: Index | None) -> Index | None:
+        return greatest(contents) if expected is None else expected
+
+    def step_that_made(
+        self, loop: LoopRun, end: int, leaf: int, index: Index | None, value: Any
+    ) -> int:
+        """The one that has added most to its size. Of a long loop, only the last steps count."""
+        start = max(end - _MAX_STEPS, 0)
+        carry, sizes = loop.carry_before(start), []
+        for step in range(start, end + 1):
+            element = loop.machine.local(carry[leaf])[... if index is None else index]
+            sizes.append(float(np.abs(element.astype(np.float64)).max()))
+            carry = loop.carry_before(step + 1, step, carry) if step < end else carry
+        gains = np.diff(sizes, prepend=sizes[0] if start else 0)
+        return start + int(gains.argmax()) - 1
+
+    def on_whole(self, run: OpRun, index: Index | None, machine: Machine) -> None:
+        """The way ends here."""
+
+    def on_constant(self, scene: Scene, slot: int) -> None:
+        """And here."""
+
+
+def greatest(array: Array) -> Index:
+    return unravel(int(np.abs(array.astype(np.float64)).argmax()), array.shape)
+
+
+def typical(array: Array) -> Any:
+    """The median, of a sample if the array is large."""
+    flat = array.reshape(-1)
+    return np.median(flat[:: flat.size // _SAMPLE + 1].astype(np.float64))
+
+
+def _is_mixing(op: Op) -> bool:
+    """Its result has its operand's shape, but not element for element."""
+    return op.is_opaque or not {"axis", "dimension", "dimensions", "permutation"}.isdisjoint(
+        op.params
+    )
+
+
+def _weightiest(
+    op: Op, operands: Sequence[Array], free: Sequence[int], result: int, index: Index
+) -> tuple[int, Index] | None:
+    """An element's weight is its slope times its value.
+
+    The factors of a product weigh the same, so of those the one that is most out of line is taken.
+    """
+
+    def element(*floats: Any) -> Any:
+        moved = dict(zip(free, floats, strict=True))
+        return op.bind([moved.get(at, x) for at, x in enumerate(operands)])[result]
+
+    try:
+        whole, backward = jax.vjp(element, *(operands[at] for at in free))
+        chosen = np.zeros(whole.shape, whole.dtype)
+        chosen[index] = np.sign(np.asarray(whole)[index]) or 1
+        slopes = backward(chosen)
+    except (NotImplementedError, NameError):  # It has no derivative, or is a collective.
+        return None
+    candidates = []
+    for at, slope in zip(free, slopes, strict=True):
+        values = operands[at].astype(np.float64)
+        with np.errstate(all="ignore"):
+            weights = np.nan_to_num(np.asarray(slope).astype(np.float64) * values)
+        if weights.any():
+            place = greatest(weights)
+            usual = typical(np.abs(values[values != 0])) if values.size > 1 else 1
+            excess = np.sign(weights[place]) * np.log(abs(values[place]) / usual)
+            candidates.append((abs(weights[place]), excess, at, place))
+    most = max((weight for weight, *_ in candidates), default=0)
+    ties = [rest for weight, *rest in candidates if weight >= 0.99 * most]
+    return tuple(max(ties))[1:] if ties else None  # type: ignore[return-value]
