@@ -13,6 +13,7 @@ from jaxtui.analyses.checks.ranges import Ranges
 from jaxtui.analyses.checks.rules import wrong_rules
 from jaxtui.analyses.checks.sentinel import Sentinel
 from jaxtui.analyses.checks.updates import UpdateCheck
+from jaxtui.jax_internals.ir.passes import is_in_eager_forward_pass
 from jaxtui.replay.call import Replayable
 
 _KEY_CALLS = 3
@@ -26,7 +27,7 @@ class Examiner:
         self._ops, self._live = list(placed_ops(program)), live_ops(program)
         ranges, live = Ranges(program), [x for x in self._ops if x.op in self._live]
         watches = [*index_watches(self._ops, program, ranges), *overflow_watches(live, ranges)]
-        self._sentinel = Sentinel(program, watches)
+        self._sentinel = Sentinel(program, watches, is_in_eager_forward_pass())
         self._keys = KeyCheck(program, self._ops, self._live)
         names = list(map(call.argument_name, range(len(program.inputs))))
         self.updates = UpdateCheck(program, names.__getitem__)

@@ -78,6 +78,8 @@ def _show(mistake: Mistake, call: Replayable, launch: Launch) -> None:
 
 
 def _list_findings() -> None:
+    if not _calls:
+        warn_once("--checks has seen no compiled call. For eager code, use jaxtui.check.")
     if _found:
         heading = f"jaxtui: --checks has found {counted(len(_found), 'mistake')}:"
         log([heading, *(f"   {line}" for line in _found.values())])

@@ -69,7 +69,11 @@ class _Alarm:
 class Sentinel:
     """For the calls of one trace."""
 
-    def __init__(self, program: Program, watches: Sequence[Watch]) -> None:
+    def __init__(self, program: Program, watches: Sequence[Watch], is_half: bool) -> None:
+        """If it `is_half` of an eager `grad`, its arrays include unmasked ones for the other."""
+        self._is_judged = np.array(
+            [program.types[x].size == 1 or not is_half for x in program.outputs]
+        )
         self._program = program
         self._watches = {watch.op: watch for watch in watches}
         keys = dict.fromkeys(map(_key_of, watches))
@@ -107,9 +111,9 @@ class Sentinel:
                 line.harmless += numbers
 
     def _steady_outputs(self, arguments: Sequence[Any]) -> tuple[Any, Array]:
-        """The outputs, and which are the same each time. A GPU may add in another order."""
+        """The outputs, and which of them to judge by. A GPU may add in another order."""
         one, other = (self._trying(np.int32(-1), np.zeros(2, np.int32), *arguments) for _ in "12")
-        return one, np.asarray(_are_same(one, other))
+        return one, np.asarray(_are_same(one, other)) & self._is_judged.astype(bool)
 
     def _watch(self, is_on: Any, known: Any, counts: Any, *arguments: Any) -> Any:
         def apply(op: Op, operands: Sequence[Any], route: Route) -> Sequence[Any]:

@@ -87,6 +87,24 @@ def test_it_combines_with_nans_and_says_once_what_it_cannot_examine(programs):
     assert (said.count("cannot examine"), said.count("once\n")) == (1, 2)
 
 
+def test_under_an_eager_grad_only_the_loss_tells_of_harm(programs):
+    program = """
+    @jax.jit
+    def loss(table, tokens):
+        return jnp.where(tokens < 90, table[tokens] ** 2, 0).sum()
+
+    for last in 99, 7:
+        print("call with", last)
+        jax.grad(loss)(jnp.arange(5.0), jnp.array([1, last]))
+    """
+    said = programs.run(program, command=CHECKED, typed="cc").stdout
+    assert len(headers(said)) == 1 and "Index 7" in said.partition("call with 7")[2]
+
+
+def test_it_says_so_if_nothing_was_compiled(programs):
+    assert "no compiled call" in programs.run("jnp.ones(2)[5]", command=CHECKED).stdout
+
+
 def test_check_refuses_what_it_cannot_take():
     with pytest.raises(TypeError, match="takes a function"):
         jaxtui.check(jnp.ones(2))
