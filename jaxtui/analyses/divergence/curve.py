@@ -1,7 +1,7 @@
 """Chooses the points of the error's curve, and those that `why` lists."""
 
 from jaxtui.analyses.divergence.ledgers.ledger import Entry
-from jaxtui.analyses.divergence.verdicts.parting import Measure, Parting, Reason
+from jaxtui.analyses.divergence.verdicts.parting import Measure, Parting, PartingKind
 from jaxtui.stops.comparison import Comparison, ErrorPoint, Whereabouts
 
 _MAX_POINTS = 600
@@ -14,7 +14,7 @@ def curve_of(parting: Parting) -> dict[Entry, Measure | None]:
     for suspect in parting.suspects:
         points.setdefault(suspect, None)
     entry, found = parting.entry, parting.counterpart
-    if entry.maker and parting.reason is not Reason.INPUTS:
+    if entry.maker and parting.reason is not PartingKind.INPUTS:
         points[entry] = (
             Measure(found.gap.error, found.allowance.relative) if found else points.get(entry)
         )

@@ -12,7 +12,7 @@ from jaxtui.analyses.divergence.ledgers.jax_places import JaxOp
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
 from jaxtui.analyses.divergence.relocation import Relocation, on_line_of
 from jaxtui.analyses.divergence.values import Values
-from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason, Side
+from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind, Side
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.render.errors import point_text
 from jaxtui.replay.call import Replayable
@@ -52,14 +52,14 @@ def report(
         side.release()
     marked, why_unmarked = None, ""
     try:
-        marked = None if parting.reason is Reason.INPUTS else with_marks(ours.call)
+        marked = None if parting.reason is PartingKind.INPUTS else with_marks(ours.call)
     except Unreplayable as error:
         why_unmarked = str(error)
     relocation = Relocation(ours.call.program, marked.program if marked else None)
     points = curve_of(parting)
     base = replace(base, kind=StopKind.FINDING)
     stop, positions = base, tuple[int | None, ...]()
-    if isinstance(entry.maker, JaxOp) and parting.reason is not Reason.INPUTS:
+    if isinstance(entry.maker, JaxOp) and parting.reason is not PartingKind.INPUTS:
         machine = _machine_of(entry.maker, values.index)
         stop = _stop_at_op(
             parting, values, operands, machine, marked or ours.call, relocation, base,
@@ -76,7 +76,7 @@ def report(
     places = map(relocation.whereabouts, points)
     curve = list(map(point_at, places, points.values(), positions or [None] * len(points)))
     blamed = list(points).index(entry) if entry in points else None
-    here = None if parting.reason is Reason.INPUTS else relocation.whereabouts(entry)
+    here = None if parting.reason is PartingKind.INPUTS else relocation.whereabouts(entry)
     here = here and on_line_of(stop.place, here)
     suspects = tuple(filter(None, map(relocation.whereabouts, parting.suspects)))
     comparison = Comparison(here, _their_line(parting), theirs.name, tuple(curve), blamed)
@@ -104,7 +104,7 @@ def _reason(parting: Parting) -> str:
 
 
 def _their_line(parting: Parting) -> Whereabouts | None:
-    if parting.counterpart is None or parting.reason is Reason.INPUTS:
+    if parting.counterpart is None or parting.reason is PartingKind.INPUTS:
         return None
     entry = parting.counterpart.partners[0]
     # A cast or a reshape of it may be lines away from where it was computed.
@@ -139,7 +139,7 @@ def _stop_at_op(
         if values.ours is None or values.difference is None or not parting.counterpart:
             return ()
         ours, difference = (machine.local(x) for x in (values.ours, values.difference))
-        allowed = parting.counterpart.allowance.peak * (parting.reason is not Reason.ROUNDING)
+        allowed = parting.counterpart.allowance.peak * (parting.reason is not PartingKind.ROUNDING)
         return differing_lanes(ours, difference, allowed, recording, position)
 
     maker = parting.entry.maker

@@ -109,6 +109,11 @@ def swapped(source: Entry, root: Entry, axes: tuple[int, int]) -> str:
     return f"With {what} {how}, it would agree."
 
 
+def combined(word: str, other: Entry) -> str:
+    what = f"the value from {place_of(other)}" if other.sources else path_of(other)
+    return f"{word} {what}, it would agree."
+
+
 def omission(made: str, used: str, step: Entry, found: Counterpart) -> str:
     return (
         f"A step is missing. The value that is made at {made} and used at {used} agrees, but the"

@@ -10,13 +10,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from jaxtui.analyses.divergence import wording
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
 from jaxtui.analyses.divergence.ledgers.numbers import MASKED, comparable
+from jaxtui.analyses.divergence.matching import layouts
 from jaxtui.analyses.divergence.matching.gaps import Gap
 from jaxtui.analyses.divergence.matching.matcher import Matcher
 from jaxtui.analyses.divergence.verdicts.candidates import ALIKE, Anchor, Candidates
-from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason
+from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind
 from jaxtui.analyses.divergence.verdicts.region import Region
 from jaxtui.analyses.divergence.verdicts.trials import Trials
 
@@ -79,7 +82,9 @@ class Blame:
             others = [x for x in [*suspects, blamed] if x.line != first.line]
             description = wording.too_few(len(others) + 1, agreed, end, self._goal)
             hint = wording.NO_ROOM * lacks_room
-            return Parting(Reason.UNKNOWN, first, None, description, output, hint, None, others)
+            return Parting(
+                PartingKind.UNKNOWN, first, None, description, output, hint, None, others
+            )
         if blamed is end and blamed.making is not Making.VIEWED and not blamed.is_fixed:
             blamed, counterpart = self._trials.result_of_line(end, self._goal)
         description = wording.maths(blamed, counterpart, end, self._goal, suspects)
@@ -87,7 +92,9 @@ class Blame:
             description += f" {wording.UNPROVEN}"
         is_misplaced = blamed in self._matcher.matches and self._region.may_be_misplaced(blamed)
         hint = choice.hint or wording.MISPLACED * is_misplaced
-        return Parting(Reason.MATHS, blamed, counterpart, description, output, hint, None, suspects)
+        return Parting(
+            PartingKind.MATHS, blamed, counterpart, description, output, hint, None, suspects
+        )
 
     def _is_near_miss(self, entry: Entry) -> bool:
         if entry is self._end and not entry.users:  # An output is like the other in any case.
@@ -98,10 +105,10 @@ class Blame:
     def _choice(self) -> _Choice:
         if len(self.way) > MAX_WAY:
             return self._likeliest()
-        if found := self._by_constant() or self._by_swap():
+        if found := self._by_constant() or self._by_swap() or self._by_missing_operand():
             return found
         if len({entry.line for entry in self._steps}) == 1:
-            return _Choice(self._steps[-1])
+            return _Choice(self._steps[-1], "", self._unconfirmed_reshapes())
         return self._by_kin() or self._likeliest()
 
     def _by_constant(self) -> _Choice | None:
@@ -144,6 +151,38 @@ class Blame:
                     hint = wording.swapped(source, root_of(source), axes)
                     return _Choice(user, hint, [x for x in made[:_MAX_SWAPPED] if x.sources])
         return None
+
+    def _by_missing_operand(self) -> _Choice | None:
+        """The value may be right as far as it goes, and lack a factor or a term on a later line."""
+        end = self._end
+        sources = {x for entry in self.way for x in entry.sources if x not in self.way}
+        alike = [x for x in sources if x.shape == end.shape and x.epsilon and x.array is not None]
+        for source in sorted(alike, key=lambda x: x.number) if end.array is not None else ():
+            for word, combine in (("Times", np.multiply), ("Plus", np.add)):
+                with np.errstate(all="ignore"):
+                    whole = combine(end.numbers, source.numbers)
+                if (
+                    Gap.between(whole, comparable(self._goal.array), self._goal.allowance).excess
+                    <= 1
+                ):
+                    hint = wording.combined(word, root_of(source))
+                    return _Choice(end, hint, [*self._steps, *end.users[:1]])
+        return None
+
+    def _unconfirmed_reshapes(self) -> list[Entry]:
+        """Those that go into it, if the reference never has their values in that shape."""
+        found = []
+        for entry in (x for step in self.way for x in step.sources if x not in self.way):
+            while self._region.may_be_misplaced(entry) and entry not in self._region.cleared:
+                lengths = {layouts.lengths_of(x.shape) for x in (entry, entry.sources[0])}
+                found += [entry] * (entry.name == "reshape" and len(lengths) > 1)
+                entry = entry.sources[0]
+        unmatched = [x for x in self.way if x.name == "reshape" and x is not self._end]
+        return [
+            x
+            for x in [*found, *unmatched]
+            if root_of(x).sources and self._region.is_vouched_for(root_of(x))
+        ]
 
     def _by_kin(self) -> _Choice | None:
         """A helper that is wrong for both queries and keys is cured only if both are replaced."""

@@ -16,7 +16,7 @@ from jaxtui.analyses.divergence.matching.matcher import Matcher
 from jaxtui.analyses.divergence.verdicts import compiler, digits, measures
 from jaxtui.analyses.divergence.verdicts.maths import MathsSearch, NeedsArrays
 from jaxtui.analyses.divergence.verdicts.measures import Twins
-from jaxtui.analyses.divergence.verdicts.parting import Measure, Parting, Reason, Side
+from jaxtui.analyses.divergence.verdicts.parting import Measure, Parting, PartingKind, Side
 from jaxtui.stops.arrays import Array
 
 _PRECISIONS = ("float32", "float64")
@@ -180,7 +180,7 @@ class _Judgement:
         differing = ((entry, found) for entry, found in pairs if found and found.gap.excess > 1)
         entry, found = next(differing, (ends[0], outputs[0].counterpart))
         return Parting(
-            Reason.MATHS, entry, found, wording.maths(entry, found, entry, found, ()),
+            PartingKind.MATHS, entry, found, wording.maths(entry, found, entry, found, ()),
             outputs[0].path, measures=measures.by_twins(self._twins, ends),
         )  # fmt: skip
 
@@ -199,7 +199,7 @@ class _Judgement:
         hint = wording.passes(found.cures) if found else ""
         errors = {entry: Measure(counterpart.gap.error, counterpart.allowance.relative)}
         return Parting(
-            Reason.COMPILER, entry, counterpart, description, output.path, hint, value=value,
+            PartingKind.COMPILER, entry, counterpart, description, output.path, hint, value=value,
             measures=errors,
         )  # fmt: skip
 
@@ -254,7 +254,7 @@ class _Judgement:
         description = wording.rounding(loss, who, output.path, output.real.error)
         hint = wording.cause_of(loss)
         return Parting(
-            Reason.ROUNDING, entry, found, description, output.path, hint, measures=errors
+            PartingKind.ROUNDING, entry, found, description, output.path, hint, measures=errors
         )
 
     def _our_version_of(self, theirs: Entry) -> Entry | None:

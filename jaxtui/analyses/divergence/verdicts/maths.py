@@ -10,7 +10,7 @@ from jaxtui.analyses.divergence.verdicts.blame import MAX_WAY, Blame
 from jaxtui.analyses.divergence.verdicts.candidates import Anchor, Candidates
 from jaxtui.analyses.divergence.verdicts.misplaced import misplaced_line
 from jaxtui.analyses.divergence.verdicts.omissions import Omission, Omissions
-from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason
+from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind
 from jaxtui.analyses.divergence.verdicts.region import Region
 from jaxtui.analyses.divergence.verdicts.trials import CURED, Trials
 from jaxtui.analyses.divergence.verdicts.weights import Weights
@@ -110,4 +110,6 @@ class MathsSearch:
         paths = list(dict.fromkeys(wording.path_of(root_of(x)) for x, _ in differing))
         theirs = root_of(counterpart.partners[0])
         description = wording.weights(paths, theirs, counterpart, entry is not root_of(entry))
-        return Parting(Reason.INPUTS, entry, counterpart, description, self._path, "", paths[0])
+        return Parting(
+            PartingKind.INPUTS, entry, counterpart, description, self._path, "", paths[0]
+        )

@@ -14,7 +14,7 @@ from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
 from jaxtui.analyses.divergence.matching import guesses
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
-from jaxtui.analyses.divergence.verdicts.parting import Parting, Reason
+from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind
 from jaxtui.analyses.divergence.verdicts.trials import CURED, Trials
 from jaxtui.stops.comparison import Whereabouts
 
@@ -45,7 +45,7 @@ class Omission:
         else:
             entry, line, others = self.user, used, [self.made]
         return Parting(
-            Reason.MATHS, entry, self.counterpart, description, output, line=line,
+            PartingKind.MATHS, entry, self.counterpart, description, output, line=line,
             suspects=others * (made != used), value=self.made.array,
         )  # fmt: skip
 

@@ -11,7 +11,7 @@ from jaxtui.replay.call import Replayable
 from jaxtui.stops.arrays import Array
 
 
-class Reason(enum.StrEnum):
+class PartingKind(enum.StrEnum):
     """The words of the header."""
 
     MATHS = "different maths"
@@ -67,7 +67,7 @@ class Measure:
 class Parting:
     """Where two sides part, and why."""
 
-    reason: Reason
+    reason: PartingKind
     entry: Entry
     counterpart: Counterpart | None
     description: str
