@@ -107,6 +107,28 @@ def test_nested_scans_are_compiled_once_for_a_recording(monkeypatch, is_watched)
     assert not any(is_doubted(x, "w") for x in returns) and bool(compiled) != is_watched
 
 
+def test_a_key_has_its_value_in_a_shard_map_on_an_explicit_mesh():
+    def draw(x, key):
+        jaxtui.breakpoint()
+        own = jax.random.fold_in(key, x[0])
+        return jax.random.bits(own, (1,))
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))
+    rows, whole, key = (
+        jax.sharding.PartitionSpec("d"),
+        jax.sharding.PartitionSpec(),
+        jax.random.key(0),
+    )
+    with jax.set_mesh(mesh):
+        step = jax.jit(jax.shard_map(draw, in_specs=(rows, whole), out_specs=rows))
+        _, steps, _ = steps_of(step, jax.device_put(np.array([5, 5]), rows), key)
+    own = next(x.locals["own"] for x in steps if "own" in x.locals)
+    assert (
+        jax.random.key_data(own).tolist()
+        == jax.random.key_data(jax.random.fold_in(key, 5)).tolist()
+    )
+
+
 def unrolled(x, scale=1.9):
     for i in range(60):
         if i == 30:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtui.jax_internals.ir.nodes import Loop, Op, Program
+from jaxtui.jax_internals.workbench import without_mesh
 from jaxtui.replay.walker.staging import Listener, Route, stage_program
 from jaxtui.replay.walker.stand_ins import send
 from jaxtui.stops.arrays import Array
@@ -60,8 +61,9 @@ class Observation(Listener):
 
     def on_probe(self, op: Op, values: Sequence[Any], route: Route) -> None:
         if op in self._ops:
-            steps, arrays = steps_along(route), self._read(op, values)
-            send((steps < self._steps).all(), [steps, *arrays], functools.partial(self._note, op))
+            with without_mesh(keeps_manual_axes=True):
+                steps, note = steps_along(route), functools.partial(self._note, op)
+                send((steps < self._steps).all(), [steps, *self._read(op, values)], note)
 
     def _note(self, op: Op, steps: Array, *arrays: Array) -> None:
         self._seen.append(Sighting(op, tuple(steps.tolist()), list(map(np.array, arrays))))

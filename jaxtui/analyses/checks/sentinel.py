@@ -19,6 +19,7 @@ from jaxtui.analyses.checks.mistake import Mistake, Reason
 from jaxtui.analyses.checks.observing import compiled_quickly, steps_along
 from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.nodes import Op, Program
+from jaxtui.jax_internals.workbench import without_mesh
 from jaxtui.replay.walker.staging import Listener, Route, stage_program
 from jaxtui.replay.walker.stand_ins import send
 from jaxtui.stops.arrays import Array
@@ -80,7 +81,9 @@ class Sentinel:
         self._positions = {key: position for position, key in enumerate(keys)}
         self._lines = [_Line() for _ in keys]
         self._alarms: defaultdict[int, list[_Alarm]] = defaultdict(list)
-        self._watching, self._trying = jax.jit(self._watch), compiled_quickly(self._try)
+        self._watching = jax.jit(functools.partial(self._watch, is_whole=False))
+        self._fetching = compiled_quickly(functools.partial(self._watch, is_whole=True))
+        self._trying = compiled_quickly(self._try)
 
     def examine(self, arguments: Sequence[Any], call: int) -> Iterator[Mistake]:
         is_on = np.array([line.resumes_at <= call for line in self._lines], bool)
@@ -89,12 +92,16 @@ class Sentinel:
         # A line with no harmless numbers yet has its count at zero.
         known = [[*line.harmless, *[0] * _REMEMBERED][:_REMEMBERED] for line in self._lines]
         counts = np.array([len(line.harmless) for line in self._lines], np.int32)
-        self._alarms.clear()
-        self._watching(is_on, np.array(known).astype(np.int32), counts, *arguments)
+
+        def alarms_of(compiled: Callable[..., Any]) -> dict[int, list[_Alarm]]:
+            self._alarms.clear()
+            compiled(is_on, np.array(known).astype(np.int32), counts, *arguments)
+            return dict(self._alarms)
+
         as_it_is = functools.cache(lambda: self._steady_outputs(arguments))
-        for position, alarms in sorted(self._alarms.items()):
-            line = self._lines[position]
-            numbers = list(dict.fromkeys(n for x in alarms for n in x.numbers[x.is_bad].tolist()))
+        whole = functools.cache(lambda: alarms_of(self._fetching))
+        for position, alarms in sorted(alarms_of(self._watching).items()):
+            line, numbers = self._lines[position], _numbers_in(alarms)
 
             def does_harm(numbers: Sequence[int], position: int = position) -> bool:
                 chosen = np.array([min(numbers), max(numbers)]).astype(np.int32)
@@ -104,7 +111,8 @@ class Sentinel:
 
             if does_harm(numbers):
                 line.resumes_at = np.inf
-                yield _mistake(alarms, _one_of(sorted(numbers), does_harm))
+                alarms = whole()[position]
+                yield _mistake(alarms, _one_of(_numbers_in(alarms), does_harm))
             elif len(line.harmless) + len(numbers) > _REMEMBERED:
                 line.resumes_at = 2 * call + 2  # It is masked by design, and each look costs calls.
             else:
@@ -115,16 +123,25 @@ class Sentinel:
         one, other = (self._trying(np.int32(-1), np.zeros(2, np.int32), *arguments) for _ in "12")
         return one, np.asarray(_are_same(one, other)) & self._is_judged.astype(bool)
 
-    def _watch(self, is_on: Any, known: Any, counts: Any, *arguments: Any) -> Any:
+    def _watch(self, is_on: Any, known: Any, counts: Any, *arguments: Any, is_whole: bool) -> Any:
+        """Unless it `is_whole`, an alarm has only the extremes, so that nothing is gathered."""
+
         def apply(op: Op, operands: Sequence[Any], route: Route) -> Sequence[Any]:
             if (watch := self._watches.get(op)) and not op.site.is_backward:
-                at = self._positions[_key_of(watch)]
-                is_bad, numbers = watch.bad(operands)
-                numbers, is_kept = _as_int32(numbers), np.arange(_REMEMBERED) < counts[at]
-                is_bad &= ~((numbers[..., None] == known[at]) & is_kept).any(-1)
-                note = functools.partial(self._note, at, watch)
-                send(is_bad.any() & is_on[at], [steps_along(route), is_bad, numbers], note)
+                with without_mesh(keeps_manual_axes=True):
+                    report(watch, *watch.bad(operands), route)
             return op.bind(operands)
+
+        def report(watch: Watch, is_bad: Any, numbers: Any, route: Route) -> None:
+            at, info = self._positions[_key_of(watch)], np.iinfo(np.int32)
+            numbers, is_kept = _as_int32(numbers), np.arange(_REMEMBERED) < counts[at]
+            is_bad &= ~((numbers[..., None] == known[at]) & is_kept).any(-1)
+            if not is_whole:
+                low, high = (jnp.where(is_bad, numbers, x) for x in (info.max, info.min))
+                numbers = jnp.stack([low.min(initial=info.max), high.max(initial=info.min)])
+                is_bad = jnp.stack([is_bad.any()] * 2)
+            note = functools.partial(self._note, at, watch)
+            send(is_bad.any() & is_on[at], [steps_along(route), is_bad, numbers], note)
 
         stage_program(self._program, *arguments, route=Route(_Applying(apply)))
         return counts + 1  # With a result, the launch is quicker.
@@ -139,13 +156,13 @@ class Sentinel:
         def apply(op: Op, operands: Sequence[Any], route: Route) -> Sequence[Any]:
             if (watch := self._watches.get(op)) is None:
                 return op.bind(operands)
-            is_due = position == self._positions[_key_of(watch)]
-            return watch.put_right(
-                operands,
-                lambda is_bad, numbers: (
-                    is_bad & is_due & (chosen[0] <= (x := _as_int32(numbers))) & (x <= chosen[1])
-                ),
-            )
+            with without_mesh(keeps_manual_axes=True):
+                is_due = position == self._positions[_key_of(watch)]
+                return watch.put_right(operands, functools.partial(choose, is_due))
+
+        def choose(is_due: Any, is_bad: Any, numbers: Any) -> Any:
+            numbers = _as_int32(numbers)
+            return is_bad & is_due & (chosen[0] <= numbers) & (numbers <= chosen[1])
 
         outputs = stage_program(self._program, *arguments, route=Route(_Applying(apply)))
         return [jax.random.key_data(x) if is_key(x) else x for x in outputs]
@@ -161,6 +178,10 @@ class _Applying(Listener):
 
 def _key_of(watch: Watch) -> object:
     return watch.reason, watch.op.site.line
+
+
+def _numbers_in(alarms: Sequence[_Alarm]) -> list[int]:
+    return sorted({number for x in alarms for number in x.numbers[x.is_bad].tolist()})
 
 
 def _one_of(numbers: Sequence[int], does_harm: Callable[[Sequence[int]], bool]) -> int:

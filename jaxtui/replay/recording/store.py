@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxtui.base.settings import size_setting
@@ -77,7 +78,7 @@ class ArrayStore:
         if stored and held and held() is value:
             return stored
         if arrays.is_key(value):
-            return StoredArray(value if machine.device is None else value[machine.device])
+            return StoredArray(value if machine.device is None else _local_key(value, machine))
         if id(value) in self._programs:
             stored = StoredArray(value, stays_on_device=not arrays.is_on_host(value))
         else:
@@ -114,3 +115,9 @@ class ArrayStore:
 
     def _fits(self, size: int) -> bool:
         return self._bytes_before + self._bytes_after + size <= self._limit
+
+
+def _local_key(keys: Any, machine: Machine) -> Any:
+    """An explicit mesh refuses to slice an axis that it shards."""
+    bits: Any = machine.local(jax.random.key_data(keys))
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(keys))

@@ -101,6 +101,25 @@ def test_under_an_eager_grad_only_the_loss_tells_of_harm(programs):
     assert len(headers(said)) == 1 and "Index 7" in said.partition("call with 7")[2]
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_on_a_mesh_padding_is_quiet_and_a_bad_label_has_its_place(programs, kind):
+    program = f"""
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.{kind},) * 2))
+
+    @jax.jit
+    def loss(labels):
+        return jnp.where(labels < 0, 0, jax.nn.one_hot(labels, 5) @ jnp.arange(1.0, 6)).sum()
+
+    for last in 4, 3, 5:
+        labels = np.array([[0, -100], [1, 2], [-100, -100], [2, last]])
+        print(loss(jax.device_put(labels, jax.sharding.PartitionSpec("data"))), flush=True)
+    """
+    said = programs.run(program, command=CHECKED, typed="c").stdout
+    assert said.startswith("14.0\n13.0\n")
+    assert len(headers(said)) == 1 and "Label 5 at [3, 1] is outside 5 classes" in said
+
+
 def test_it_says_so_if_nothing_was_compiled(programs):
     assert "no compiled call" in programs.run("jnp.ones(2)[5]", command=CHECKED).stdout
 
