@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 if TYPE_CHECKING:
     from jaxtui.stops.divergence import Divergence
-    from jaxtui.stops.finding import Finding as _Finding
+    from jaxtui.stops.finding import CheckFinding as _Finding
     from jaxtui.stops.origin import NanOrigin
     from jaxtui.stops.stop import Stop
 

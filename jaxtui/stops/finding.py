@@ -7,7 +7,7 @@ from jaxtui.base.text import printable
 
 
 @dataclass(frozen=True, repr=False)
-class Finding:
+class CheckFinding:
     """The line of a mistake, what is wrong there, and the usual fix."""
 
     filename: str

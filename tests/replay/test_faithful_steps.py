@@ -13,6 +13,7 @@ from jax import lax
 
 import jaxtui
 from jaxtui.capture.stack import freezing
+from jaxtui.jax_internals.workbench import under_mesh
 from jaxtui.replay.recording import seen_scans, windows
 from jaxtui.replay.walker import staged_loops
 from tests.session.test_stepping import recording_of, stepping
@@ -119,7 +120,7 @@ def test_a_key_has_its_value_in_a_shard_map_on_an_explicit_mesh():
         jax.sharding.PartitionSpec(),
         jax.random.key(0),
     )
-    with jax.set_mesh(mesh):
+    with under_mesh(mesh):
         step = jax.jit(jax.shard_map(draw, in_specs=(rows, whole), out_specs=rows))
         _, steps, _ = steps_of(step, jax.device_put(np.array([5, 5]), rows), key)
     own = next(x.locals["own"] for x in steps if "own" in x.locals)

@@ -17,10 +17,10 @@ from jaxtui.jax_internals.stack import tracing
 from jaxtui.replay.attempt import replaying
 from jaxtui.replay.eager_run import Function, check_is_function, name_of, run_eagerly
 from jaxtui.session.session import breakpoints_ignored
-from jaxtui.stops.finding import Finding
+from jaxtui.stops.finding import CheckFinding
 
 
-def check(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Finding]:
+def check(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[CheckFinding]:
     check_is_function(function, "check")
     if tracing.is_transformed():
         raise TypeError("check needs real arrays. Call it outside jit, vmap and grad.")
@@ -44,9 +44,9 @@ def check(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     ]
 
 
-def _finding(mistake: Mistake, program: Program) -> Finding:
+def _finding(mistake: Mistake, program: Program) -> CheckFinding:
     line = mistake.line or SourceLine("", 0, "")
-    return Finding(
+    return CheckFinding(
         line.filename, line.lineno, line.qualname.rpartition(".")[2],
         linecache.getline(line.filename, line.lineno).strip(),
         str(mistake.reason), mistake.description, mistake.hint, iterations_of(mistake, program),

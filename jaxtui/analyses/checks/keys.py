@@ -9,8 +9,9 @@ import jax
 
 from jaxtui.analyses.checks.flow import PlacedOp
 from jaxtui.analyses.checks.mistake import Mistake, Reason, place_of
-from jaxtui.analyses.checks.observing import Observation, Sighting
-from jaxtui.jax_internals.ir.nodes import Op, Program
+from jaxtui.analyses.checks.observing import Observation, ObservedOp
+from jaxtui.jax_internals.ir.nodes import Op, Program, Scan
+from jaxtui.jax_internals.stack.callback import is_hidden
 
 _STEPS = 3
 _SPLIT = "Give each draw a key of its own: `key, fresh = jax.random.split(key)`."
@@ -22,12 +23,14 @@ class KeyCheck:
     def __init__(self, program: Program, ops: Sequence[PlacedOp], live: Collection[Op]) -> None:
         self._draws = {x.op: x for x in ops if x.op in live and _is_first_draw(x)}
         self._observe = Observation(program, self._draws, _key_bits, _STEPS)
+        self._hoisted = [op for op, placed in self._draws.items() if _is_hoisted(placed)]
         self._trains = any(x.op.site.is_backward and x.op in live for x in ops)
         self._last_call: set[tuple[Op, bytes]] = set()
         self._last_arguments: list[weakref.ref[Any]] = []
 
     def examine(self, arguments: Sequence[Any]) -> Iterator[Mistake]:
-        first_uses: dict[tuple[bytes, bool], Sighting] = {}
+        yield from (_in_each_iteration(op, ()) for op in self._hoisted)
+        first_uses: dict[tuple[bytes, bool], ObservedOp] = {}
         # With the very same arguments, a call is being timed or tested.
         own = [x for x in arguments if isinstance(x, jax.Array)]
         is_repeat = own and [id(ref()) for ref in self._last_arguments] == list(map(id, own))
@@ -46,7 +49,7 @@ class KeyCheck:
                     yield _in_each_call(seen)
                     break
 
-    def _are_one_draw(self, first: Sighting, second: Sighting) -> bool:
+    def _are_one_draw(self, first: ObservedOp, second: ObservedOp) -> bool:
         """Each device of a `shard_map` reports. Or only one of the two is ever chosen."""
         if first.op is second.op:
             return first.steps == second.steps
@@ -60,6 +63,30 @@ def _is_first_draw(placed: PlacedOp) -> bool:
     site = placed.op.site
     is_repeat = "(transpose)" in site.scopes or "rematted_computation" in site.scopes
     return placed.op.name == "random_bits" and not (is_repeat or placed.is_in_solver)
+
+
+def _is_hoisted(draw: PlacedOp) -> bool:
+    """Differentiation moves what is the same in each iteration out of its `scan`.
+
+    Its traceback still begins with the function that is the body.
+    """
+    fed = set(draw.op.outputs)
+    for op in draw.program.ops[draw.op.position :]:
+        if fed.isdisjoint(op.inputs):
+            continue
+        if not op.bodies:
+            fed.update(op.outputs)
+        elif isinstance(op, Scan) and op.length != 1 and not op.site.is_backward:
+            own = _entry(draw.op, op)
+            if own and any(_entry(inner, op) == own for inner in op.body.ops):
+                return True
+    return False
+
+
+def _entry(op: Op, scan: Op) -> object:
+    """The outermost function in its traceback that is not in the scan's."""
+    own = (x for x in reversed(op.site.places) if not is_hidden(x.filename))
+    return next(((x.filename, x.qualname) for x in own if x not in scan.site.places), None)
 
 
 def _key_bits(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
@@ -83,11 +110,9 @@ def _are_alternatives(program: Program, one: Op, other: Op) -> bool:
     return has_met
 
 
-def _within_a_call(first: Sighting, second: Sighting) -> Mistake:
+def _within_a_call(first: ObservedOp, second: ObservedOp) -> Mistake:
     if first.op is second.op:
-        text = "This draw gets the same key in each iteration, so they all draw the same numbers."
-        fix = "Split the key in the loop's carry, or use `jax.random.fold_in(key, i)`."
-        return Mistake(Reason.KEY, second.op, text, fix, second.steps)
+        return _in_each_iteration(second.op, second.steps)
     line = first.op.site.line
     source = linecache.getline(line.filename, line.lineno).strip() if line else ""
     is_same_line = line == second.op.site.line
@@ -98,7 +123,13 @@ def _within_a_call(first: Sighting, second: Sighting) -> Mistake:
     )
 
 
-def _in_each_call(seen: Sighting) -> Mistake:
+def _in_each_iteration(op: Op, steps: tuple[int, ...]) -> Mistake:
+    text = "This draw gets the same key in each iteration, so they all draw the same numbers."
+    fix = "Split the key in the loop's carry, or use `jax.random.fold_in(key, i)`."
+    return Mistake(Reason.KEY, op, text, fix, steps)
+
+
+def _in_each_call(seen: ObservedOp) -> Mistake:
     return Mistake(
         Reason.KEY,
         seen.op,

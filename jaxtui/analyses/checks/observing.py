@@ -17,7 +17,7 @@ from jaxtui.stops.arrays import Array
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ObservedOp:
     """One run of an operation."""
 
     op: Op
@@ -38,14 +38,14 @@ class Observation(Listener):
         """`read` is traced on an operation's operands. Of a loop, the first `steps` are seen."""
         self._ops, self._read, self._steps = ops, read, steps
         self._order = {op: position for position, op in enumerate(program.all_ops())}
-        self._seen: list[Sighting] = []
+        self._seen: list[ObservedOp] = []
 
         def run(*arguments: Any) -> None:
             stage_program(program, *arguments, route=Route(self))
 
         self._compiled = compiled_quickly(run)
 
-    def __call__(self, arguments: Sequence[Any]) -> list[Sighting]:
+    def __call__(self, arguments: Sequence[Any]) -> list[ObservedOp]:
         """In the order of the program's text, and then by step."""
         self._seen = []
         if self._ops:
@@ -66,7 +66,7 @@ class Observation(Listener):
                 send((steps < self._steps).all(), [steps, *self._read(op, values)], note)
 
     def _note(self, op: Op, steps: Array, *arrays: Array) -> None:
-        self._seen.append(Sighting(op, tuple(steps.tolist()), list(map(np.array, arrays))))
+        self._seen.append(ObservedOp(op, tuple(steps.tolist()), list(map(np.array, arrays))))
 
 
 def compiled_quickly(function: Callable[..., Any]) -> Callable[..., Any]:

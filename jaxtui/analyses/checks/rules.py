@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxtui.analyses.checks.flow import PlacedOp
 from jaxtui.analyses.checks.mistake import Mistake, Reason
-from jaxtui.analyses.checks.observing import Observation, Sighting, compiled_quickly
+from jaxtui.analyses.checks.observing import Observation, ObservedOp, compiled_quickly
 from jaxtui.base.log import warn_once
 from jaxtui.base.text import error_line, number
 from jaxtui.jax_internals.arrays import is_key
@@ -101,7 +101,7 @@ def _in_its_rule(mark: ProbeOp, backwards: Sequence[Op]) -> Op | None:
     return next(filter(is_in_it, backwards), None)
 
 
-def _tried(mark: _CallMark, seen: Sighting, line: Op) -> Iterator[Mistake]:
+def _tried(mark: _CallMark, seen: ObservedOp, line: Op) -> Iterator[Mistake]:
     name, lanes = getattr(mark.function, "__name__", "its function"), _by_lane(seen)
     try:
         with unnoticed():
@@ -129,7 +129,7 @@ def _tried(mark: _CallMark, seen: Sighting, line: Op) -> Iterator[Mistake]:
         )
 
 
-def _by_lane(seen: Sighting) -> list[Any]:
+def _by_lane(seen: ObservedOp) -> list[Any]:
     batch, lanes = seen.op.params["batch"], []
     for position, array in enumerate(seen.arrays, 1):
         shape = array.shape[sum(batch.mapped[position]) :]

@@ -81,6 +81,8 @@ class Sentinel:
         self._positions = {key: position for position, key in enumerate(keys)}
         self._lines = [_Line() for _ in keys]
         self._alarms: defaultdict[int, list[_Alarm]] = defaultdict(list)
+        self._outermost: list[Watch] = []
+        """Outside loops and branches, extremes are results: a callback is slow to compile."""
         self._watching = jax.jit(functools.partial(self._watch, is_whole=False))
         self._fetching = compiled_quickly(functools.partial(self._watch, is_whole=True))
         self._trying = compiled_quickly(self._try)
@@ -95,7 +97,10 @@ class Sentinel:
 
         def alarms_of(compiled: Callable[..., Any]) -> dict[int, list[_Alarm]]:
             self._alarms.clear()
-            compiled(is_on, np.array(known).astype(np.int32), counts, *arguments)
+            returned = compiled(is_on, np.array(known).astype(np.int32), counts, *arguments)
+            for watch, (low, high) in zip(self._outermost, np.asarray(returned), strict=False):
+                if low <= high and is_on[at := self._positions[_key_of(watch)]]:
+                    self._note(at, watch, np.empty(0), np.ones(2, bool), np.array([low, high]))
             return dict(self._alarms)
 
         as_it_is = functools.cache(lambda: self._steady_outputs(arguments))
@@ -125,6 +130,7 @@ class Sentinel:
 
     def _watch(self, is_on: Any, known: Any, counts: Any, *arguments: Any, is_whole: bool) -> Any:
         """Unless it `is_whole`, an alarm has only the extremes, so that nothing is gathered."""
+        extremes: dict[Watch, Any] = {}
 
         def apply(op: Op, operands: Sequence[Any], route: Route) -> Sequence[Any]:
             if (watch := self._watches.get(op)) and not op.site.is_backward:
@@ -139,12 +145,17 @@ class Sentinel:
             if not is_whole:
                 low, high = (jnp.where(is_bad, numbers, x) for x in (info.max, info.min))
                 numbers = jnp.stack([low.min(initial=info.max), high.max(initial=info.min)])
+                if not route.ops:
+                    extremes[watch] = numbers
+                    return
                 is_bad = jnp.stack([is_bad.any()] * 2)
             note = functools.partial(self._note, at, watch)
             send(is_bad.any() & is_on[at], [steps_along(route), is_bad, numbers], note)
 
         stage_program(self._program, *arguments, route=Route(_Applying(apply)))
-        return counts + 1  # With a result, the launch is quicker.
+        self._outermost = list(extremes) or self._outermost
+        with without_mesh():  # The last row is that of no alarm.
+            return jnp.stack([*extremes.values(), np.array([1, 0], np.int32)])
 
     def _note(self, position: int, watch: Watch, steps: Any, is_bad: Any, numbers: Any) -> None:
         if len(alarms := self._alarms[position]) < _MAX_ALARMS:

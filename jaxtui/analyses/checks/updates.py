@@ -1,4 +1,4 @@
-"""`update lost`: what is added to a state in a short float is rounded away, call after call."""
+"""`update lost`: what is added to a state is rounded away, call after call."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,7 @@ from jaxtui.replay.walker.floats import is_float
 
 CALLS = 3
 _NEARLY_ALL = 0.95
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 _CASTS = ("convert_element_type", "sharding_constraint")
 
 
@@ -38,8 +39,10 @@ class UpdateCheck:
         for seen in self._observe(arguments):
             op, (share, size, state_size) = seen.op, map(float, seen.arrays)
             first = self._first_sizes.setdefault(op, size)
-            # One that has shrunk has converged, as has one that float32 would lose too.
-            if not (share >= _NEARLY_ALL and size >= max(first / 2, 1e-6 * state_size)):
+            # One that has shrunk has converged, as has one that a float twice as long would lose.
+            is_short = self._program.types[self._states[op][0]].dtype.itemsize < 4
+            least = max(first / 2, (1e-6 if is_short else 1e-14) * state_size)
+            if not (share >= _NEARLY_ALL and size >= least):
                 self._streaks[op].clear()
                 continue
             (streak := self._streaks[op]).append(size)
@@ -70,15 +73,28 @@ class UpdateCheck:
             op,
             f"{share:.0%} of the update to {name} vanishes in {self._program.types[slot].dtype}: it"
             f" is about {number(size, 2)}, beside values of about {number(state_size, 2)}.",
-            "Keep the state in float32, and cast it down only where it is used.",
+            "Keep the state in a longer float, and cast it down only where it is used."
+            " Count with an integer.",
         )
 
 
 def _updates_in(program: Program) -> Iterator[tuple[Op, tuple[int, int]]]:
     """Each sum that gives an output, with the argument that it adds to and that one's side."""
+    costly = set[int]()
+    for one in program.ops:
+        if (
+            one.bodies
+            or one.site.is_backward
+            or one.name in _PRODUCTS
+            or costly.intersection(one.inputs)
+        ):
+            costly.update(one.outputs)
     for output in program.outputs:
         kind, op = program.types[output], program.producer(behind(program, output, _CASTS))
-        if not (is_float(kind) and kind.dtype.itemsize < 4 and op and op.name in ("add", "sub")):
+        if not (is_float(kind) and op and op.name in ("add", "sub")):
+            continue
+        # In float32, the steps of training vanish only when it is over. A clock's ticks may not.
+        if kind.dtype.itemsize > (4 if op.outputs[0] not in costly else 2):
             continue
         for side in (0, 1)[: 1 + (op.name == "add")]:
             slot = behind(program, op.inputs[side], _CASTS)

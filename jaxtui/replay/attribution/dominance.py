@@ -21,7 +21,7 @@ _SAMPLE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Link:
+class Waypoint:
     """An element on the way."""
 
     op: Op
@@ -34,7 +34,7 @@ class Dominance:
     """A `Follower`. Its choices are a guess, which an experiment on the input has to confirm."""
 
     def __init__(self) -> None:
-        self.links: list[Link] = []
+        self.links: list[Waypoint] = []
         """From the value backwards."""
 
     def on_slot(self, scene: Scene, slot: int, index: Index, machine: Machine) -> None:
@@ -45,7 +45,7 @@ class Dominance:
         result = machine.local(run.output)
         if not (isinstance(result.dtype, np.dtype) and result.dtype.kind != "c"):
             return None
-        self.links.append(Link(op, run.scene.iterations, index, float(result[index])))
+        self.links.append(Waypoint(op, run.scene.iterations, index, float(result[index])))
         floats = [at for at, slot in enumerate(op.inputs) if is_float(program.types[slot])]
         free = [at for at in floats if not program.is_constant(op.inputs[at])]
         if len(op.inputs) == 1 and run.values[0].shape == result.shape and not _is_mixing(op):

@@ -14,7 +14,7 @@ from jaxtui.engine.errors import CommandError
 from jaxtui.jax_internals.ir.nodes import Cond, Loop, ShardMap, Unreplayable
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.replay.attempt import replaying
-from jaxtui.replay.attribution.dominance import Dominance, Link, greatest, typical
+from jaxtui.replay.attribution.dominance import Dominance, Waypoint, greatest, typical
 from jaxtui.replay.attribution.naming import part_named
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.marks import tags_of
@@ -90,10 +90,10 @@ class _Question:
 
     def _sources(
         self, scene: Scene, index: Index, value: float
-    ) -> tuple[list[_Source], list[Link]]:
+    ) -> tuple[list[_Source], list[Waypoint]]:
         """Each is put at its array's median, and the search starts again for what is left."""
         arguments, left, sources = list(self._call.arguments), value, list[_Source]()
-        first: list[Link] | None = None
+        first: list[Waypoint] | None = None
         while len(sources) < _MOST_SOURCES and value and abs(left) >= _LEAST_SHARE * abs(value):
             end = follow(scene, self._cell.slot, index, dominance := Dominance())
             first = dominance.links if first is None else first
@@ -127,7 +127,7 @@ class _Question:
                 raise Unreplayable("without its largest input, the call takes another branch")
         return scene
 
-    def _rows(self, links: Sequence[Link]) -> list[tuple[str, int | None]]:
+    def _rows(self, links: Sequence[Waypoint]) -> list[tuple[str, int | None]]:
         """One for each line on the way, in the order in which they ran, with its last operation."""
         rows = []
         for _, group in itertools.groupby(links, lambda x: (x.op.site.line, x.iterations)):
@@ -155,7 +155,7 @@ def _verdicts(sources: Sequence[_Source]) -> list[str]:
     ]
 
 
-def _place(link: Link) -> str:
+def _place(link: Waypoint) -> str:
     line = link.op.site.line
     notes = [
         *(f"iteration {n}" for n in link.iterations),

@@ -156,6 +156,23 @@ def in_a_loop(key):
     return lax.fori_loop(0, 9, lambda _, x: x + jax.random.normal(key), 0.0)  # !
 
 
+@case(jax.random.key(0), X, reason="key reused", says="in each iteration")
+def in_each_scanned_layer(key, weights):
+    def layer(x, w):
+        return jnp.tanh(x * w) * jax.random.bernoulli(key, 0.9, x.shape), None  # !
+
+    return jax.grad(lambda weights: lax.scan(layer, jnp.ones(3), weights)[0].sum())(weights)
+
+
+@case(jax.random.key(0), X)
+def one_mask_for_all_steps(key, weights):
+    def loss(weights):
+        mask = jax.random.bernoulli(key, 0.9, (3,))
+        return lax.scan(lambda x, w: (jnp.tanh(x * w) * mask, None), jnp.ones(3), weights)[0].sum()
+
+    return jax.grad(loss)(weights)
+
+
 @case(jax.random.key(0), reason="key reused", says="an earlier one of this line")
 def split_twice(key):
     return [jax.random.normal(jax.random.split(key)[0]) for _ in range(2)]  # !
@@ -265,6 +282,11 @@ def gradients_that_are_stopped_on_purpose(params, x):
 @case(X.astype(jnp.bfloat16), reason="update lost", says="100% of the update to w vanishes")
 def short_weights(w):
     return w - 1e-4 * jnp.sign(w)  # !
+
+
+@case(np.float32(4e5), reason="update lost", says="vanishes in float32")
+def a_clock_that_stands_still(time):
+    return time + 0.01  # !
 
 
 @case(X.astype(jnp.bfloat16), X)
