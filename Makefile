@@ -27,7 +27,7 @@ test-long: $(INSTALLED)
 
 # PyTorch is large, and so has an environment of its own. The test downloads distilgpt2.
 test-torch:
-	$(MAKE) install VENV=.venv-torch EXTRAS=test,torch
+	$(MAKE) install VENV=.venv-torch EXTRAS=test,torch PINS="torch==2.13.0"
 	.venv-torch/bin/python -m pytest tests/analyses/divergence/check_torch.py $(TESTS)
 
 lint: $(INSTALLED)

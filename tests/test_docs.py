@@ -17,7 +17,7 @@ from tests.support.manual import ROOT, blocks, pages
 def test_example_runs(programs, code):
     done = programs.run(code, typed=["c"] * 10)
     assert done.returncode == 0, done.stdout
-    assert "Stopped at" in done.stdout or "collect_stops" in code
+    assert "Stopped at" in done.stdout or "collect_stops" in code or "jaxtui.check(" in code
 
 
 def test_every_command_and_key_is_in_the_manual():

@@ -85,9 +85,7 @@ COMMANDS = (
     _command("back", "", "Undo a step, or go to the line before", stepping.back),
     _command("origin", "NAME", "Go to the line that made a variable", stepping.origin),
     _command("nonfinite", "", "Go to the first NaN or inf; again, the next", stepping.nonfinite),
-    _command(
-        "why", "[EXPR]", "Where a value comes from; or a NaN's or an error's way", stepping.why
-    ),
+    _command("why", "[EXPR]", "Where a value, a NaN or an error comes from", stepping.why),
     _command("b break", "[WHERE]", "Add a breakpoint, or list them", stopping.add_or_list),
     _command("clear", "[BP…]", "Remove a breakpoint", stopping.clear),
     _command("condition", "[BP] [EXPR]", "Stop only if EXPR holds, or always", stopping.condition),
