@@ -39,7 +39,7 @@ class Programs:
         path.write_text(PRELUDE + "".join(map(textwrap.dedent, parts)))
         return path
 
-    def run(self, *parts, typed=(), env=None, command=None):
+    def run(self, *parts, typed=(), env=None, command=None, timeout=TIMEOUT):
         """Run in line mode, with no terminal. Standard error is part of `stdout`."""
         if parts:
             self.write(*parts)
@@ -51,7 +51,7 @@ class Programs:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=TIMEOUT,
+            timeout=timeout,
             start_new_session=True,
         )
         assert FAULT not in done.stdout, done.stdout

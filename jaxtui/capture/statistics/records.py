@@ -16,8 +16,10 @@ from jaxtui.jax_internals.probes.host_call import Placement
 from jaxtui.jax_internals.probes.per_shard import MAX_ARRAYS, Shardwise
 from jaxtui.stops.arrays import Array
 
-SMALL = 1 << 21
+SMALL = 1 << 18
 """An array of no more elements is reduced at once, by operations that XLA shards itself."""
+_SMALL_ON_ONE_DEVICE = 1 << 21
+"""Slabs would double its time, and save only a few tens of MiB."""
 _SLABS = 8
 _MAX_SLAB = 1 << 24
 """So that no count comes near 2**31, and temporaries stay small however large a block is."""
@@ -29,8 +31,9 @@ def stage_records(
     arrays: Sequence[Any], placement: Placement
 ) -> tuple[Any, Callable[[Array], Array]]:
     """Return one table of records, and a function that picks on the host the rows that count."""
-    tables = [_of_small(array)[None] for array in arrays if array.size <= SMALL]
-    small, large = len(tables), [array for array in arrays if array.size > SMALL]
+    limit = _SMALL_ON_ONE_DEVICE if placement.count == 1 else SMALL
+    tables = [_of_small(array)[None] for array in arrays if array.size <= limit]
+    small, large = len(tables), [array for array in arrays if array.size > limit]
     groups = [large[first : first + MAX_ARRAYS] for first in range(0, len(large), MAX_ARRAYS)]
     layouts = []
     for group in groups:

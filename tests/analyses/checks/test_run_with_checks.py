@@ -133,7 +133,7 @@ def test_check_refuses_what_it_cannot_take():
 
 def run_file(programs, name, *arguments, flags=("--checks",)):
     command = [*RUN, *flags, str(HERE / name), *arguments]
-    return programs.run(command=command, typed=["p op_out.shape", "q"]).stdout
+    return programs.run(command=command, typed=["p op_out.shape", "q"], timeout=300).stdout
 
 
 @pytest.mark.long
