@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from jaxtui.jax_internals.ir.nodes import Loop, Op, ProbeOp, Program, Scan, While
+from jaxtui.jax_internals.ir.nodes import Loop, Op, ProbeOp, Program, While
 from jaxtui.jax_internals.ir.sites import is_plumbing
 from jaxtui.stops.source import is_library
 
@@ -44,23 +44,13 @@ def placed_ops(program: Program, around: tuple[Op, ...] = ()) -> Iterator[Placed
 
 def live_ops(program: Program) -> set[Op]:
     """Those that lead to an output. Inside a loop or a branch, any output of the body counts."""
-    _needed_slots(program, found := set[Op]())
-    return found
-
-
-def _needed_slots(program: Program, live: set[Op]) -> set[int]:
-    needed = set(program.outputs)
+    needed, found = set(program.outputs), set[Op]()
     for op in reversed(program.ops):
         if not isinstance(op, ProbeOp) and not needed.isdisjoint(op.outputs):
-            live.add(op)
-            inside = [_needed_slots(body, live) for body in op.bodies]
-            operands = op.inputs
-            if isinstance(op, Scan):  # It may be handed constants that it never reads.
-                pairs = enumerate(zip(op.inputs, op.body.inputs, strict=True))
-                count = len(op.handed_in)
-                operands = tuple(x for at, (x, own) in pairs if at >= count or own in inside[0])
-            needed.update(operands)
-    return needed
+            needed.update(op.inputs)
+            found = found.union([op], *map(live_ops, op.bodies)) if op.bodies else found
+            found.add(op)
+    return found
 
 
 def behind(program: Program, slot: int, passing: Collection[str] = MOVES) -> int:

@@ -76,11 +76,16 @@ def _is_hoisted(draw: PlacedOp) -> bool:
             continue
         if not op.bodies:
             fed.update(op.outputs)
-        elif isinstance(op, Scan) and op.length != 1 and not op.site.is_backward:
+        elif isinstance(op, Scan) and op.length != 1 and _is_forward_pass(op):
             own = _entry(draw.op, op)
             if own and any(_entry(inner, op) == own for inner in op.body.ops):
                 return True
     return False
+
+
+def _is_forward_pass(op: Op) -> bool:
+    """Linen moves draws too, as it initializes the parameters that all iterations share."""
+    return op.site.is_differentiated and not op.site.is_backward
 
 
 def _entry(op: Op, scan: Op) -> object:
