@@ -5,16 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import programs as runner
-
 PROGRAM = Path(__file__).with_name("transformer.py")
 
 
 @pytest.mark.timeout(600)
-def test_the_line_of_a_nan_and_every_layer(programs, monkeypatch):
-    monkeypatch.setattr(runner, "TIMEOUT", 590)
+def test_the_line_of_a_nan_and_every_layer(programs):
     flags = "--nans", "--donate", "--layers"
-    said = programs.jaxtui("run", *flags, PROGRAM, "forward", typed=["layers", "q"]).stdout
+    done = programs.jaxtui("run", *flags, PROGRAM, "forward", typed=["layers", "q"], timeout=590)
+    said = done.stdout
     (header,) = re.findall("Stopped at transformer.py:(.*)", said)
     line = PROGRAM.read_text().splitlines()[int(header.partition(" ")[0]) - 1]
     assert line.endswith("# forward") and "NaN from rsqrt (hit 1, iteration 5, device 0)" in header
