@@ -1,0 +1,58 @@
+"""What the answers of `find_nan`, `find_divergence` and `check` have in common."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jaxtui.base.text import printable
+
+
+@dataclass(frozen=True, repr=False)
+class LineReport:
+    """A line of the program, and what is wrong there. It prints as a report."""
+
+    filename: str
+    lineno: int
+    function: str
+    source: str
+    """The text of the line."""
+    reason: str
+    """The words of the stop's header, such as "NaN from div" or "key reused"."""
+    description: str
+
+    def _text(self, coordinates: Iterable[str], details: Iterable[str]) -> str:
+        where = f"{os.path.basename(self.filename)}:{self.lineno} in {self.function}"
+        more = ", ".join(coordinates)
+        heading = f"{where}: {self.reason}" + f" ({more})" * bool(more)
+        lines = heading, self.source and f"    {self.source}", *details
+        return "\n".join(printable(line) for line in lines if line)
+
+
+@dataclass(frozen=True, repr=False)
+class ElementReport(LineReport):
+    """One that leads to a single element of an operation's result, or of an argument."""
+
+    operation: str | None = None
+    """The primitive's name. None if an argument is to blame, or a replay did not find one."""
+    argument: str | None = None
+    """The path of the argument or the weight that is to blame."""
+    index: tuple[int, ...] = ()
+    """In the operation's result, or in the argument."""
+    backward: bool = False
+    iterations: tuple[int, ...] = ()
+    """Of the loops around it, outermost first."""
+    lane: int | None = None
+    device: int | None = None
+    module: str = ""
+    hint: str = ""
+    """The usual cause and its fix, if it is a well-known one."""
+    chain: tuple[str, ...] = ()
+    """The way from there to the output."""
+
+    def _coordinates(self) -> list[str]:
+        named = [("lane", self.lane), ("device", self.device), ("module", self.module or None)]
+        return [
+            *["backward pass"] * self.backward,
+            *(f"iteration {number}" for number in self.iterations),
+            *(f"{word} {value}" for word, value in named if value is not None),
+        ]
