@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from jaxtui.analyses.divergence.ledgers.ledger import Entry
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, root_of
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.base.text import counted, number
 from jaxtui.render.errors import relative
@@ -18,6 +18,10 @@ NO_ROOM = "Not all values here could be kept. Raise JAXTUI_MAX_RECORDING."
 NOT_RUN = (
     "Dumps cannot be run again, so rounding is judged by the dtypes alone. To tell whether this"
     " line only amplifies it, use `jaxtui.compare(fn, PATH, ...)`."
+)
+WHOLE_ARRAYS = (
+    "In the reference, the body of a `shard_map` gets the whole arrays. One that is meant to depend"
+    " on the number of devices, by a constant or by a key for each, differs from that too."
 )
 _LISTED = 4
 
@@ -103,10 +107,15 @@ def constant(old: float, new: float) -> str:
     return f"With {number(new, 7)} in place of {number(old, 6)}, it would agree."
 
 
-def swapped(source: Entry, root: Entry, axes: tuple[int, int]) -> str:
+def reordered(source: Entry, axes: Sequence[int]) -> str:
+    root = root_of(source)
     what = f"the value from {place_of(source)}" if root.sources else path_of(root)
-    how = "transposed" if len(source.shape) == 2 else f"swapped in axes {axes[0]} and {axes[1]}"
-    return f"With {what} {how}, it would agree."
+    moved = [axis for at, axis in enumerate(axes) if at != axis]
+    if len(axes) == 2:
+        return f"With {what} transposed, it would agree."
+    if len(moved) == 2:
+        return f"With {what} swapped in axes {moved[1]} and {moved[0]}, it would agree."
+    return f"With the axes of {what} in the order {tuple(axes)}, it would agree."
 
 
 def combined(word: str, other: Entry) -> str:
@@ -166,6 +175,13 @@ def cause_of(loss: Loss) -> str:
             " compute what leads here in a wider dtype."
         )
     return ""
+
+
+def needs_its_mesh(how: str) -> str:
+    return (
+        f"when its `shard_map` or `pmap` gets the whole arrays, it {how.rstrip('.')}. Compare it"
+        " with a function that has none."
+    )
 
 
 def compiled(entry: Entry, found: Counterpart, is_narrowed: bool) -> str:

@@ -17,3 +17,8 @@ def assert_parts(found, function, reason="different maths", is_sure=True):
     assert found is not None
     assert (found.lineno, found.reason) == (marked_line(function), reason), found
     assert not (is_sure and found.suspects), found
+
+
+def assert_names(found, function, mark="# <- here"):
+    """The stop is on that line, or says that the mistake may be there."""
+    assert marked_line(function, mark) in [found.lineno, *(x.lineno for x in found.suspects)], found

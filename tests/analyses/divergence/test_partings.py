@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxtui import find_divergence
 from tests.analyses.divergence import rewrites
-from tests.analyses.divergence.support import assert_parts, marked_line, normal
+from tests.analyses.divergence.support import assert_names, assert_parts, marked_line, normal
 
 X, W, WS = normal(0, 6, 8), normal(1, 8, 8, scale=0.4), normal(2, 4, 8, 8, scale=0.4)
 
@@ -316,7 +316,7 @@ def test_a_branch_that_is_chosen_wrongly_is_blamed_on_its_test():
         return jax.lax.cond(is_large, jnp.sin, jnp.cos, h)  # <- here
 
     found = find_divergence(ours, lambda x: jnp.sin(jnp.tanh(x @ W)), X)
-    assert marked_line(ours) in [found.lineno, *(line.lineno for line in found.suspects)]
+    assert_names(found, ours)
 
 
 def test_a_mistake_in_the_body_of_a_long_loop_is_found_in_its_first_steps():
@@ -411,4 +411,63 @@ def test_another_key_is_found():
         return jnp.tanh(jnp.where(jax.random.bernoulli(key, 0.5, x.shape), x @ W, 0) @ W)
 
     found = find_divergence(dropout, theirs, X, jax.random.key(0))
-    assert marked_line(dropout) in [found.lineno, *(line.lineno for line in found.suspects)]
+    assert_names(found, dropout)
+
+
+def test_a_key_that_is_returned_is_compared():
+    def advanced(key, step):
+        return jax.random.fold_in(key, step)  # <- here
+
+    ours, theirs = (functools.partial(advanced, step=step) for step in (1, 2))
+    assert find_divergence(ours, ours, jax.random.key(0)) is None
+    assert_parts(find_divergence(ours, theirs, jax.random.key(0)), advanced)
+
+
+def by_einsums(x, ws, scored="hqk", mixed="qhd"):
+    q, k, v = ((x @ w).reshape(6, 2, 4) for w in ws[:3])
+    scores = jnp.einsum(f"qhd,khd->{scored}", q, k)  # <- scores
+    scores = scores / 2
+    probs = jax.nn.softmax(scores)  # <- probs
+    heads = jnp.einsum(f"hqk,khd->{mixed}", probs, v)  # <- heads
+    flat = heads.reshape(6, 8)  # <- flat
+    return jnp.tanh(flat + x)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "made", "used"),
+    [({"scored": "hkq"}, "<- scores", "<- probs"), ({"mixed": "qdh"}, "<- heads", "<- flat")],
+)
+def test_a_transposed_einsum_is_blamed_and_the_line_that_uses_it_is_named(mistake, made, used):
+    found = find_divergence(functools.partial(by_einsums, **mistake), heads_in_a_loop, X, WS)
+    assert found.lineno == marked_line(by_einsums, made), found
+    assert_names(found, by_einsums, used)
+    assert "swapped in axes 1 and 2, it would agree" in found.hint
+
+
+def test_a_line_that_does_nothing_is_not_cleared_by_the_match_of_its_result():
+    def clipped(g, reduce):
+        norm = jnp.sqrt(reduce(g * g))  # <- norm
+        g = g * jnp.minimum(1, 2 / norm)  # <- here
+        h = jnp.tanh(g @ W)
+        return jnp.sin(h) + g
+
+    def reference(g):
+        g = g / jnp.linalg.norm(g) * 2
+        return jnp.sin(jnp.tanh(g @ W)) + g
+
+    assert find_divergence(functools.partial(clipped, reduce=jnp.sum), reference, X) is None
+    found = find_divergence(functools.partial(clipped, reduce=jnp.mean), reference, X)
+    assert_names(found, clipped)
+    assert_names(found, clipped, "<- norm")
+
+
+def test_a_mask_that_hides_nothing_is_a_suspect():
+    def loss(x, labels):
+        each = (jnp.tanh(x @ W) ** 2).sum(1)
+        mask = labels >= 0  # <- here
+        return (each * mask).sum() / mask.sum()
+
+    def reference(x, labels):
+        return jnp.mean((jnp.tanh(x @ W) ** 2).sum(1), where=labels > 0)
+
+    assert_names(find_divergence(loss, reference, X, jnp.arange(6) % 3), loss)

@@ -44,8 +44,18 @@ def ledger_of(
     given = [writer.given(call.argument_name(i), x) for i, x in enumerate(call.arguments)]
     machine = Machine() if writer.platform == "cpu" else OnAccelerator()
     for value in writer.run(call.program, given, where or BodyRun(machine)):
-        writer.ledger.returns(value.entry, _on_host(value.array))
+        entry, array = value.entry, _on_host(value.array)
+        if is_key(array):  # Only numbers can be compared.
+            array = on_host(jax.random.key_data(array))
+            entry = writer.ledger.add(_with_contents(entry, array))
+        writer.ledger.returns(entry, array)
     return writer.ledger
+
+
+def _with_contents(key: Entry, bits: Any) -> Entry:
+    entry = Entry(key.name, Making.COMPUTED if key.sources else Making.GIVEN, key.sources, bits)
+    entry.maker, entry.is_fixed = key.maker, key.is_fixed
+    return entry
 
 
 def platform_of(arrays: Sequence[Any]) -> str:

@@ -40,9 +40,8 @@ class Layout:
         view[...] = small.reshape(view.shape)
 
     @property
-    def keeps_order(self) -> bool:
-        lengths = tuple(length for length, _ in self.axes)
-        return self.offset == 0 and self.axes == _axes_of(lengths)
+    def is_in_order(self) -> bool:
+        return all(a[1] > b[1] for a, b in itertools.pairwise(self.axes))
 
 
 def lengths_of(shape: Index) -> Index:

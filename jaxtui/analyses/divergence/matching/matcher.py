@@ -45,6 +45,8 @@ class Match:
     """The reference has it with the same axes, so that no reshape or slice can be wrong."""
     layout: Layout | None = None
     """Of ours in its one partner. None for a stack, and if the arrays were not kept."""
+    is_in_order: bool = True
+    """No transpose lies between the two."""
 
 
 class Matcher:
@@ -193,7 +195,9 @@ class Matcher:
         for layout in tried:
             if gap := _agreement(ours, theirs, layout, allowance):
                 is_exact = layout in same_axes
-                return Match((other,), gap, allowance.relative, is_rich, is_exact, layout)
+                return Match(
+                    (other,), gap, allowance.relative, is_rich, is_exact, layout, layout.is_in_order
+                )
         return None
 
     def _searched(self, small: Entry, large: Array, allowance: Allowance) -> Iterator[Layout]:
@@ -206,9 +210,12 @@ class Matcher:
         for other in others:
             if other.size > entry.size and (found := self._inside(entry, other, entry, other)):
                 layout, gap, allowance = found
-                return Match((other,), gap, allowance.relative, True, layout=layout)
+                return Match(
+                    (other,), gap, allowance.relative, True, False, layout, layout.is_in_order
+                )
         covered: Array | None = None
         parts: dict[Entry, tuple[Gap, float]] = {}
+        is_in_order = True
         for other in others:
             is_new = other.size < entry.size <= other.size * 4096 and other not in parts
             if not is_new or not (found := self._inside(other, entry, entry, other)):
@@ -216,12 +223,13 @@ class Matcher:
             covered = np.zeros(entry.size, bool) if covered is None else covered
             if not (view := found[0].view(covered)).all():
                 view[...], parts[other] = True, (found[1], found[2].relative)
+                is_in_order &= found[0].is_in_order
                 if covered.all():
                     break
         if covered is None:
             return None
         gap, allowed = max(parts.values(), key=lambda part: part[0].excess)
-        return Match(tuple(parts), gap, allowed, bool(covered.all()))
+        return Match(tuple(parts), gap, allowed, bool(covered.all()), is_in_order=is_in_order)
 
     def _inside(
         self, small: Entry, large: Entry, ours: Entry, theirs: Entry

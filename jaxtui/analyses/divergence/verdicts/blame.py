@@ -4,7 +4,6 @@ Mostly there is one. If there are several, the reference has no values for some,
 mistake is tried out on them. Where no experiment decides, the others are named as suspects.
 """
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -17,7 +16,9 @@ from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
 from jaxtui.analyses.divergence.ledgers.numbers import MASKED, comparable
 from jaxtui.analyses.divergence.matching import layouts
 from jaxtui.analyses.divergence.matching.gaps import Gap
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
+from jaxtui.analyses.divergence.verdicts.axis_order import WrongOrder, wrong_orders
 from jaxtui.analyses.divergence.verdicts.candidates import ALIKE, Anchor, Candidates
 from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind
 from jaxtui.analyses.divergence.verdicts.region import Region
@@ -27,7 +28,6 @@ _MAX_SUSPECTS = 5
 """With more lines to choose from, none is named as the guilty one."""
 _MAX_CONSTANTS = 12
 MAX_WAY = 80
-_MAX_SWAPPED = 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class _Choice:
     entry: Entry
     hint: str = ""
     suspects: Sequence[Entry] = ()
+    counterpart: Counterpart | None = None
+    """For an entry that has a match, and so no near miss."""
 
 
 class Blame:
@@ -70,10 +72,13 @@ class Blame:
         end, choice = self._end, self._choice()
         blamed = choice.entry
         last = next((x for x in self.way[::-1] if x.line == blamed.line), blamed)
-        if last is end or not self._candidates.near_miss(blamed):
+        if not choice.counterpart and (last is end or not self._candidates.near_miss(blamed)):
             blamed = last
-        suspects = list({x.line: x for x in choice.suspects if x.line != blamed.line}.values())
+        others = [*choice.suspects, *self._idle_steps()]
+        others += [] if choice.hint else self._unconfirmed_arrangements()
+        suspects = list({x.line: x for x in others if x.line != blamed.line}.values())
         counterpart = self._goal if blamed is end else self._candidates.near_miss(blamed)
+        counterpart = choice.counterpart or counterpart
         agreed = self._last_agreed()
         has_evidence = agreed or choice.hint or self._is_near_miss(blamed)
         lacks_room = bool(suspects) and any(x.array is None for x in self.way)
@@ -105,10 +110,10 @@ class Blame:
     def _choice(self) -> _Choice:
         if len(self.way) > MAX_WAY:
             return self._likeliest()
-        if found := self._by_constant() or self._by_swap() or self._by_missing_operand():
+        if found := self._by_constant() or self._by_axis_order() or self._by_missing_operand():
             return found
         if len({entry.line for entry in self._steps}) == 1:
-            return _Choice(self._steps[-1], "", self._unconfirmed_reshapes())
+            return _Choice(self._steps[-1])
         return self._by_kin() or self._likeliest()
 
     def _by_constant(self) -> _Choice | None:
@@ -134,23 +139,20 @@ class Blame:
             return None
         return _Choice(best[-1][1], "" if best[1:] else best[0][2], [x for _, x, _ in best])
 
-    def _by_swap(self) -> _Choice | None:
-        """A square value matches its own transpose, so what made it is not cleared by that."""
-        users = {x: entry for entry in self.way for x in entry.sources if x not in self.way}
-        for source, user in users.items():
-            for axes in itertools.combinations(range(len(source.shape)), 2):
-                is_square = 1 < source.shape[axes[0]] == source.shape[axes[1]]
-                if not (is_square and source.has_numbers and source.array is not None):
-                    continue
-                change = {source: source.array.swapaxes(*axes)}
-                if self._trials.leads_to(change, self.way, self._end, self._goal):
-                    made = [source]
-                    while alike := [x for x in made[-1].sources if x.shape == source.shape]:
-                        made.append(alike[0])
-                    user = next((x for x in self._steps if x.number >= user.number), self._end)
-                    hint = wording.swapped(source, root_of(source), axes)
-                    return _Choice(user, hint, [x for x in made[:_MAX_SWAPPED] if x.sources])
-        return None
+    def _by_axis_order(self) -> _Choice | None:
+        if not (orders := wrong_orders(self._anchor, self.way, self._matcher, self._trials)):
+            return None
+        found, user = orders[0], self._user_of(orders[0])
+        suspects = [x for order in orders for x in (self._user_of(order), *order.makers)]
+        if found.is_made_so and found.makers[0].line != user.line:
+            hint = wording.reordered(found.makers[0], found.axes)
+            return _Choice(found.makers[0], hint, suspects, found.counterpart)
+        return _Choice(user, wording.reordered(found.source, found.axes), suspects)
+
+    def _user_of(self, order: WrongOrder) -> Entry:
+        if order.user.name == "reshape":
+            return order.user
+        return next((x for x in self._steps if x.number >= order.user.number), self._end)
 
     def _by_missing_operand(self) -> _Choice | None:
         """The value may be right as far as it goes, and lack a factor or a term on a later line."""
@@ -158,7 +160,7 @@ class Blame:
         sources = {x for entry in self.way for x in entry.sources if x not in self.way}
         alike = [x for x in sources if x.shape == end.shape and x.epsilon and x.array is not None]
         for source in sorted(alike, key=lambda x: x.number) if end.array is not None else ():
-            for word, combine in (("Times", np.multiply), ("Plus", np.add)):
+            for word, combine in (("Multiplied by", np.multiply), ("Added to", np.add)):
                 with np.errstate(all="ignore"):
                     whole = combine(end.numbers, source.numbers)
                 if (
@@ -169,19 +171,29 @@ class Blame:
                     return _Choice(end, hint, [*self._steps, *end.users[:1]])
         return None
 
-    def _unconfirmed_reshapes(self) -> list[Entry]:
-        """Those that go into it, if the reference never has their values in that shape."""
+    def _inputs(self) -> list[Entry]:
+        inside = set(self.way)
+        return list(dict.fromkeys(x for step in self.way for x in step.sources if x not in inside))
+
+    def _idle_steps(self) -> list[Entry]:
+        """Lines that have done nothing to a value that goes into it."""
+        idle, cleared = self._region.idle, self._region.cleared
+        inputs = (x for x in map(root_of, self._inputs()) if x not in cleared)
+        found = (x for x in inputs if x in idle and idle[x].run != x.run)
+        return [x for entry in found for x in self._region.behind_idle(entry)]
+
+    def _unconfirmed_arrangements(self) -> list[Entry]:
+        """Reshapes and slices that go into it, if the reference never has them in that shape."""
         found = []
-        for entry in (x for step in self.way for x in step.sources if x not in self.way):
+        for entry in self._inputs():
             while self._region.may_be_misplaced(entry) and entry not in self._region.cleared:
-                lengths = {layouts.lengths_of(x.shape) for x in (entry, entry.sources[0])}
-                found += [entry] * (entry.name == "reshape" and len(lengths) > 1)
+                found += [entry] * _rearranges(entry)
                 entry = entry.sources[0]
         unmatched = [x for x in self.way if x.name == "reshape" and x is not self._end]
         return [
             x
             for x in [*found, *unmatched]
-            if root_of(x).sources and self._region.is_vouched_for(root_of(x))
+            if not x.is_fixed and self._region.is_vouched_for(root_of(x))
         ]
 
     def _by_kin(self) -> _Choice | None:
@@ -217,6 +229,12 @@ class Blame:
         sources = {root_of(x) for entry in self.way for x in entry.sources} - set(self.way)
         agreed = (x for x in sources if x.sources and not x.is_fixed)
         return sorted(filter(self._region.is_vouched_for, agreed), key=lambda x: x.number)[-3:]
+
+
+def _rearranges(entry: Entry) -> bool:
+    """It does more than transpose, repeat or cast its operand."""
+    lengths = {layouts.lengths_of(x.shape) for x in (entry, entry.sources[0])}
+    return entry.name != "broadcast_in_dim" and len(lengths) > 1
 
 
 def _digits_in(value: float) -> int:

@@ -74,7 +74,7 @@ class MathsSearch:
             raise NeedsArrays(max(max(sources) - 8, 1), max(max(leads, default=0) - 8, 1))
 
     def _anchor(self, doubtful: Sequence[Entry]) -> Anchor | Omission:
-        hopeful, omissions = None, Omissions(self._matcher, self._trials)
+        hopeful, omissions = None, Omissions(self._matcher, self._region, self._trials)
         for entry in doubtful if self._matcher.ours.has_dataflow else ():
             if omission := omissions.before(entry):
                 return omission

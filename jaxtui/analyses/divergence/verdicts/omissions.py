@@ -4,6 +4,7 @@ It has no line of ours. Our value agrees with one of the reference's, and is use
 """
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxtui.analyses.divergence.matching import guesses
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
 from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind
+from jaxtui.analyses.divergence.verdicts.region import Region
 from jaxtui.analyses.divergence.verdicts.trials import CURED, Trials
 from jaxtui.stops.comparison import Whereabouts
 
@@ -31,6 +33,8 @@ class Omission:
     partner: Entry
     """What the reference has for `made` itself."""
     counterpart: Counterpart
+    idle: Sequence[Entry] = ()
+    """If the operation that made it has done nothing: that, after what has made it so."""
 
     def parting(self, output: str) -> Parting:
         made, used = _lines_apart(self.made, self.user)
@@ -40,13 +44,14 @@ class Omission:
         # It belongs where the reference has it: with the making of the value, or with its use.
         lines_of_use = {user.line for user in step.users}
         is_with_making = step.line == root_of(self.partner).line and step.line not in lines_of_use
-        if is_with_making or used != self.user.line:
+        if is_with_making or self.idle or used != self.user.line:
             entry, line, others = self.made, made, [self.user]
         else:
             entry, line, others = self.user, used, [self.made]
+        others = [*others * (made != used), *(x for x in self.idle if x.line != line)]
         return Parting(
             PartingKind.MATHS, entry, self.counterpart, description, output, line=line,
-            suspects=others * (made != used), value=self.made.array,
+            suspects=list({x.line: x for x in others}.values()), value=self.made.array,
         )  # fmt: skip
 
 
@@ -68,8 +73,8 @@ def _lines_apart(made: Entry, user: Entry) -> tuple[tuple[str, int], tuple[str, 
 class Omissions:
     """Tries each value that agrees once, when the first that does not is made of it."""
 
-    def __init__(self, matcher: Matcher, trials: Trials) -> None:
-        self._matcher, self._trials = matcher, trials
+    def __init__(self, matcher: Matcher, region: Region, trials: Trials) -> None:
+        self._matcher, self._region, self._trials = matcher, region, trials
         self._tried: set[Entry] = set()
 
     def before(self, user: Entry) -> Omission | None:
@@ -87,7 +92,8 @@ class Omissions:
             later = [x for x in near if x.making is Making.COMPUTED and x not in matcher.taken]
             later = [x for x in later if x.size == match.partners[0].size]
             # If we take such a step too, it is ours that is wrong.
-            if later and guesses.is_same_operation(user, later[0]):
+            idle = self._region.behind_idle(made) if made in self._region.idle else []
+            if later and guesses.is_same_operation(user, later[0]) and not idle:
                 continue
             if match.layout and made.array is not None:
                 kept = (x for x in later if x.array is not None)
@@ -105,5 +111,5 @@ class Omissions:
             ranked.sort(key=lambda guess: guess.partners[0].number)
             for guess in ranked[:_MAX_GUESSES]:
                 if guess.gap.excess > 1 and self._trials.cure(made, guess) == CURED:
-                    return Omission(made, user, match.partners[0], guess)
+                    return Omission(made, user, match.partners[0], guess, idle)
         return None

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
 from jaxtui.analyses.divergence.matching.matcher import MAX_DISTANCE, Matcher
+from jaxtui.analyses.divergence.verdicts.idle_steps import idle_operand
 
 _NEAR_THE_LIMIT = 0.6
 _SELECTIONS = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
@@ -17,6 +18,8 @@ class Region:
         self.members: set[Entry] = set(outputs)
         self.cleared: dict[Entry, int] = {}
         """They have led to a value that has a match, so many operations later."""
+        self.idle: dict[Entry, Entry] = {}
+        """They match only because they leave this operand unchanged."""
         ends = set(self.members)
         for entry in reversed(matcher.ours.entries):
             match = None if entry in ends else self._matches.get(entry)
@@ -28,7 +31,9 @@ class Region:
             depth = 0 if is_sound else self.cleared.get(entry, MAX_DISTANCE)
             # A match much later says little: an iteration may converge in spite of a mistake.
             if depth < MAX_DISTANCE and matcher.ours.has_dataflow:
-                for source in _shown_by(entry):
+                if operand := idle_operand(entry, matcher):
+                    self.idle[entry] = operand
+                for source in [self.idle[entry]] if entry in self.idle else _shown_by(entry):
                     self.cleared[source] = min(depth + 1, self.cleared.get(source, MAX_DISTANCE))
             if entry not in self.members:
                 continue
@@ -68,6 +73,12 @@ class Region:
                     found.add(source)
                     pending.append(source)
         return sorted(found, key=lambda entry: entry.number)
+
+    def behind_idle(self, entry: Entry) -> list[Entry]:
+        """An idle operation, and what has made it so."""
+        others = (x for x in entry.sources if x is not self.idle[entry] and x.sources)
+        ways = (self.way_to(x) for x in others if not self.is_vouched_for(x))
+        return [*(x for way in ways for x in way if x.making is not Making.VIEWED), entry]
 
     def is_vouched_for(self, entry: Entry) -> bool:
         match = self._matches.get(entry)

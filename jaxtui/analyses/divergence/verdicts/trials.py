@@ -5,6 +5,7 @@ values after it match once it is replaced, the reference's value is its true cou
 mistake lies in it or before it.
 """
 
+import functools
 import heapq
 import itertools
 import math
@@ -27,6 +28,7 @@ _PATIENCE = 32
 _MAX_OPERATIONS = 10_000
 _MAX_ELEMENTS = 4_000_000_000
 _FIT_STEPS = 14
+_MAX_TO_OUTPUT = 100
 
 
 class Trials:
@@ -40,6 +42,7 @@ class Trials:
         self._outputs = {entry: x for entry, x in outputs.items() if x.gap.excess > 1}
         # If rounding may explain the outputs, there is probably nothing to find.
         self._operations, self._elements = 0 if self._outputs else _MAX_OPERATIONS * 4 // 5, 0
+        self._effects = functools.lru_cache(1)(self._effects_of)
 
     @property
     def is_spent(self) -> bool:
@@ -97,6 +100,48 @@ class Trials:
         result = dict(self._rerun(changes, way)).get(end)
         return result is not None and _agrees(result, goal)
 
+    def does_as_well(self, changes: Mapping[Entry, Any], end: Entry, goal: Counterpart) -> bool:
+        """Whether these changes have the effect of putting its counterpart in the place of `end`.
+
+        That need not be by way of `end`: a softmax cancels any factor in its exponentials.
+        """
+        wanted = self._effects(end, goal)
+        last = max(entry.number for entry in wanted)
+        found = {}
+        for entry, array in self._rerun(changes, self._region, last):
+            if entry is end and _agrees(array, goal):
+                return True
+            found[entry] = array
+        return all(
+            entry in found and self._is_same(entry, found[entry], array)
+            for entry, array in wanted.items()
+        )
+
+    def mends_outputs(self, changes: Mapping[Entry, Any]) -> bool:
+        """Whether the first output that they reach agrees, if that is near."""
+        for entry, array in itertools.islice(self._rerun(changes, self._region), _MAX_TO_OUTPUT):
+            if output := self._outputs.get(entry):
+                return _agrees(array, output)
+        return False
+
+    def _effects_of(self, end: Entry, goal: Counterpart) -> dict[Entry, Any]:
+        """Some way on from the replaced value: those that the rest of the program goes on from."""
+        values = {end: goal.array}
+        values.update(itertools.islice(self._rerun({end: goal.array}, self._region), _PATIENCE))
+        return {
+            entry: array
+            for entry, array in values.items()
+            if entry in self._outputs
+            or not (users := [user for user in entry.users if user in self._region])
+            or any(user not in values for user in users)
+        }
+
+    def _is_same(self, entry: Entry, ours: Any, theirs: Any) -> bool:
+        if not entry.has_numbers:
+            return False
+        allowance = self._matcher.allowance(entry, entry)
+        return Gap.between(comparable(ours), comparable(theirs), allowance).excess <= 1
+
     def fitted(
         self, number: Entry, way: Collection[Entry], end: Entry, goal: Counterpart
     ) -> float | None:
@@ -130,15 +175,15 @@ class Trials:
         return next(fits, None)
 
     def _rerun(
-        self, changes: Mapping[Entry, Any], way: Collection[Entry]
+        self, changes: Mapping[Entry, Any], way: Collection[Entry], last: float = math.inf
     ) -> Iterator[tuple[Entry, Any]]:
-        """The values that change in turn, in the program's order."""
+        """The values that change in turn, in the program's order, up to the number `last`."""
         with np.errstate(all="ignore"):
             values = {entry: np.asarray(x).astype(entry.dtype) for entry, x in changes.items()}
         entries = self._matcher.ours.entries
         due = sorted({user.number for entry in values for user in entry.users if user in way})
         seen = set(due)
-        while due and not self.is_spent:
+        while due and due[0] <= last and not self.is_spent:
             entry = entries[heapq.heappop(due)]
             operands = [values.get(source, source.array) for source in entry.sources]
             if entry in values or entry.recompute is None or any(x is None for x in operands):
