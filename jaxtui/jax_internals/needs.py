@@ -67,11 +67,12 @@ NAMES = {
         "config": "config_ext.Config",
         "debugging": "debug_callback_p.impl",
         "core": "Literal Var eval_trace internal_mutable_array_effect jaxprs_in_params"
-        " new_jaxpr_eqn trace_state_clean",
+        " new_jaxpr_eqn pvary_p trace_state_clean",
         "interpreters.pxla": "_discharge_refs",
         "interpreters.mlir": "_lowerings _platform_specific_lowerings",
-        "lax.parallel": "psum_p",
-        "pjit": "_pjit_call_impl_python",
+        "lax.parallel": "pmax_p pmin_p psum_p",
+        "mesh": "use_abstract_mesh",
+        "pjit": "_pjit_call_impl_python reshard",
         "shard_map": "shard_map_p",
         "source_info_util": "NameStack Scope SourceInfo _source_info_context current"
         " current_name_stack new_source_info",

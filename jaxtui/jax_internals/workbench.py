@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 from jax._src import config
 from jax._src import mesh as mesh_lib
 from jax._src.lib import xla_client
@@ -67,12 +66,6 @@ def under_mesh(mesh: Any) -> Iterator[None]:
         _set(_MESH_SETTINGS.device_context, concrete),
     ):
         yield
-
-
-def mesh_of_one(mesh: Any) -> Any:
-    """With the same axes."""
-    devices = np.array(jax.local_devices()[:1]).reshape([1] * len(mesh.axis_names))
-    return jax.sharding.Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
 
 
 def current_mesh() -> Any:

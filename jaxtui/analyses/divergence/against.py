@@ -54,8 +54,7 @@ def _compare(mode: str, launch: Launch, results: Sequence[Any]) -> None:
     with progress.shown(f"comparing {launch.name}"), replaying(is_interruptible=True) as attempt:
         ours = modes.side_of(replace(replayable(launch), results=results))
         try:
-            theirs = mode == "unsharded" and modes.without_shard_maps(ours, traced_again)
-            theirs = theirs or modes.in_mode(ours, mode)
+            theirs = modes.in_mode(ours, mode, traced_again)
         except Incomparable as error:
             attempt.reason = str(error).rstrip(".")
         else:

@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxtui.analyses.divergence.modes import gathered, side_of
+from jaxtui.analyses.divergence.ledgers.jax_ledger import needed_ops
+from jaxtui.analyses.divergence.modes import side_of
 from jaxtui.analyses.divergence.outputs import RESULT, outputs_in
 from jaxtui.analyses.divergence.surroundings import Surroundings
 from jaxtui.analyses.divergence.verdicts.parting import Side
@@ -18,6 +19,7 @@ from jaxtui.base.text import error_line
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.nodes import Unreplayable
+from jaxtui.jax_internals.ir.spreading import spread_new_arrays
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.eager_run import EagerRun, Function, name_of, run_eagerly
 from jaxtui.replay.recording.sameness import is_same_computation
@@ -51,8 +53,8 @@ class JaxCall:
         self.arguments = list(self._run.inputs)
         self._chosen: tuple[Sequence[str], Sequence[int]] = (), ()
 
-    def _made(self, has_marks: bool, own: Callable[[Any], Any] | None = None) -> EagerRun:
-        mapper = ArrayMapper(own or _own, copies_all=True)
+    def _made(self, has_marks: bool) -> EagerRun:
+        mapper = ArrayMapper(_own, copies_all=True)
         args, kwargs = mapper((tuple(self._args), dict(self._kwargs)))
         muting = breakpoints_ignored() if self._is_muted or has_marks else contextlib.nullcontext()
         with self._surroundings.kept(), muting:
@@ -80,12 +82,24 @@ class JaxCall:
             zip(returned, map(self._returned_by(run).__getitem__, returned), strict=True)
         )
         outputs |= {self.arguments[at]: now[self.arguments[at]] for at in changed}
-        return replace(run, outputs=outputs).replayable()
+        call = replace(run, outputs=outputs).replayable()
+        spread_new_arrays(call.program, call.arguments)
+        return call
 
-    def on_one_device(self) -> Replayable:
-        """The call again, with its arguments gathered."""
+    def is_untraced(self, call: Replayable) -> bool:
+        """Its outputs were made out of sight, so that a mode would only hand the same ones back."""
+        program = call.program
+        ops = needed_ops(program)
+        read = {*program.outputs, *(slot for op in ops for slot in op.inputs)}
+        if not read.isdisjoint(program.inputs):
+            return False
+        constants = (program.constants[slot] for slot in read & program.constants.keys())
+        is_unnamed = any(x.size > 1 and not self._surroundings.path_of(x) for x in constants)
+        return not ops or (is_unnamed and bool(program.inputs))
+
+    def again(self) -> Replayable:
         self._is_muted = True
-        return self._replayable(self._made(False, lambda array: gathered(_own(array))))
+        return self._replayable(self._made(has_marks=False))
 
     def with_marks(self, call: Replayable) -> Replayable:
         """The call again, with the variables of each line. It may raise Unreplayable."""

@@ -81,7 +81,7 @@ def _compared(
             side.release()
         heap.release()
     if attempt.reason:  # None would say that they agree.
-        raise RuntimeError(f"{call.name} could not be compared: {attempt.reason}.")
+        raise RuntimeError(f"{call.name} could not be compared: {attempt.reason.rstrip('.')}.")
     return call.result, found
 
 
@@ -157,16 +157,18 @@ def _against_mode(
             eager = JaxCall(function, *given).side(list(call.returned), sorted(call.changed))
             eager.name = f"{call.name}, eager"
             return ours, eager
+    if call.is_untraced(ours.call):
+        raise Incomparable(
+            f"{call.name} cannot be run in {mode}: its result does not follow from its arguments by"
+            " operations that jaxtui can see. It may go through NumPy or Python numbers."
+        )
+    kind: type[Exception] = RuntimeError
     with replaying() as attempt:
         try:
-            if mode == "unsharded" and (
-                theirs := modes.without_shard_maps(ours, call.on_one_device)
-            ):
-                return ours, theirs
-            return ours, modes.in_mode(ours, mode)
+            return ours, modes.in_mode(ours, mode, call.again)
         except Incomparable as error:
-            attempt.reason = str(error).rstrip(".")
-    raise RuntimeError(f"{call.name} could not be run in {mode}: {attempt.reason}.")
+            kind, attempt.reason = Incomparable, str(error)
+    raise kind(f"{call.name} could not be compared with {mode}: {attempt.reason.rstrip('.')}.")
 
 
 def _suits_python(program: Program) -> bool:

@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtui.analyses.divergence import MODES
+from jaxtui.analyses.divergence import MODES, wording
 from jaxtui.analyses.divergence.ledgers.jax_ledger import ledger_of, platform_of
 from jaxtui.analyses.divergence.ledgers.ledger import Ledger
 from jaxtui.analyses.divergence.verdicts.parting import Incomparable, Side
 from jaxtui.base.log import warn_once
 from jaxtui.base.text import error_line
 from jaxtui.jax_internals import arrays
-from jaxtui.jax_internals.hooks.one_device import meshes_of_one
+from jaxtui.jax_internals.hooks.one_device import shard_maps_on_whole_arrays
 from jaxtui.jax_internals.ir import variants
 from jaxtui.jax_internals.ir.nodes import Program, ShardMap
+from jaxtui.jax_internals.ir.spreading import spread_new_arrays
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.jax_internals.workbench import under_mesh, with_64_bits
 from jaxtui.replay.call import Replayable
@@ -61,16 +62,28 @@ def _cpu() -> Any:
         ) from None
 
 
-def in_mode(ours: Side, mode: str) -> Side:
-    """It runs one operation at a time. Call this in a replay."""
+def in_mode(ours: Side, mode: str, again: Callable[[], Replayable] | None = None) -> Side:
+    """It runs one operation at a time. Call this in a replay.
+
+    "unsharded" needs to make the call `again`, since a `shard_map`'s body is traced for a block.
+    """
     call = ours.call
     assert call is not None
     name = f"{call.name} in {mode}" if mode.startswith("float") else f"{call.name}, {mode}"
-    if mode == "eager" or (mode == "unsharded" and _has_shard_map(call.program)):
+    is_mapped = _has_shard_map(call.program)
+    if mode == "unsharded" and is_mapped:
+        assert again is not None
+        return _without_shard_maps(ours, name, again)
+    if mode == "cpu" and platform_of([*call.results, *call.arguments]) == "cpu":
+        warn_once('What runs on the CPU already is compared with its single operations for "cpu".')
+        mode = "eager" if is_mapped else mode
+    elif mode == "cpu" and is_mapped:
+        raise Incomparable("it has a `shard_map`, whose mesh is not on the CPU.")
+    if mode == "eager":
         results = map(contents_of, run(call.program, call.arguments, Machine()))
         return Side(name, dict(zip(ours.outputs, results, strict=True)), ours.ledger, mode="eager")
     with _set_up_for(mode):
-        twin = _in_precision(call, mode) if mode.startswith("float") else _on_one_device(call, mode)
+        twin = _in_precision(call, mode) if mode.startswith("float") else _on_one_device(call)
         results = map(contents_of, run(twin.program, twin.arguments, Machine()))
         outputs = dict(zip(ours.outputs, results, strict=True))
     return Side(name, outputs, _writer_for(mode, twin), mode=mode)
@@ -100,14 +113,11 @@ def _in_precision(call: Replayable, mode: str) -> Replayable:
     dtype = np.dtype(mode)
     arguments = [variants.array_in(dtype, array) for array in call.arguments]
     program = variants.in_precision(call.program, dtype)
+    spread_new_arrays(program, arguments)
     return replace(call, program=program, arguments=arguments, results=())
 
 
-def _on_one_device(call: Replayable, mode: str) -> Replayable:
-    if mode == "cpu" and platform_of([*call.results, *call.arguments]) == "cpu":
-        warn_once('What runs on the CPU already is compared with its single operations for "cpu".')
-    elif mode == "cpu" and _has_shard_map(call.program):
-        raise Incomparable(f"{call.name} has a `shard_map`, whose mesh is not on the CPU.")
+def _on_one_device(call: Replayable) -> Replayable:
     program = variants.on_one_device(call.program, gathered)
     return replace(call, program=program, arguments=list(map(gathered, call.arguments)), results=())
 
@@ -124,25 +134,16 @@ def _has_shard_map(program: Program) -> bool:
     return any(isinstance(op, ShardMap) for op in program.all_ops())
 
 
-def without_shard_maps(ours: Side, again: Callable[[], Replayable]) -> Side | None:
-    """For "unsharded". A body is traced for a block, so the call has to be made `again`."""
-    assert ours.call is not None
-    if not _has_shard_map(ours.call.program):
-        return None
-    for as_context in (False, True):
-        try:
-            with unnoticed(), meshes_of_one(as_context):
-                call = again()
-            with _set_up_for("unsharded"):
-                call = _on_one_device(call, "unsharded")
-                results = list(map(contents_of, run(call.program, call.arguments, Machine())))
-        except Exception:  # noqa: BLE001  # The program is the user's, and may need its mesh.
-            continue
-        if [x.shape for x in results] == [x.shape for x in ours.outputs.values()]:
-            outputs = dict(zip(ours.outputs, results, strict=True))
-            return Side(f"{call.name}, unsharded", outputs, _writer_for("unsharded", call))
-    warn_once(
-        f"{ours.name} cannot be traced for one device, so its `shard_map` is not checked. Compare"
-        " it with a function that has none."
-    )
-    return None
+def _without_shard_maps(ours: Side, name: str, again: Callable[[], Replayable]) -> Side:
+    try:
+        with unnoticed(), shard_maps_on_whole_arrays():
+            call = again()
+    except Exception as error:  # The program is the user's, and may need its mesh.
+        raise Incomparable(wording.needs_its_mesh(f"raises {error_line(error)}")) from error
+    with _set_up_for("unsharded"):
+        call = _on_one_device(call)
+        results = list(map(contents_of, run(call.program, call.arguments, Machine())))
+    if [x.shape for x in results] != [x.shape for x in ours.outputs.values()]:
+        raise Incomparable(wording.needs_its_mesh("returns other shapes"))
+    outputs = dict(zip(ours.outputs, results, strict=True))
+    return Side(name, outputs, _writer_for("unsharded", call), caveat=wording.WHOLE_ARRAYS)

@@ -46,7 +46,8 @@ def report(
     """`base` is the stop at the place of the call. Call this in a replay."""
     assert ours.call is not None
     entry, values = parting.entry, Values.of(parting)
-    remarks = list(dict.fromkeys([*ours.ledger().remarks, *theirs.ledger().remarks]))
+    said = [*ours.ledger().remarks, *theirs.ledger().remarks, theirs.caveat]
+    remarks = list(dict.fromkeys(filter(None, said)))
     operands = [source.array for source in entry.sources[:8]]
     for side in (ours, theirs):  # The recording needs their room.
         side.release()

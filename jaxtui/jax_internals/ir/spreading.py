@@ -10,6 +10,7 @@ from typing import Any
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtui.jax_internals.ir.nodes import Program, ShardMap
+from jaxtui.jax_internals.workbench import current_mesh
 
 _MAKERS = ("broadcast_in_dim", "iota", "random_bits")
 _LARGE = 1 << 18
@@ -25,6 +26,19 @@ def spread_new_arrays(program: Program, arguments: Sequence[Any]) -> None:
     mesh = next((one.mesh for one in shardings.values() if one.mesh.auto_axes), None)
     if mesh is not None and not mesh.explicit_axes:
         _spread(program, shardings, mesh)
+    elif shardings and current_mesh() is None:
+        _name_devices(program, next(iter(shardings.values())).mesh)
+
+
+def _name_devices(program: Program, mesh: Any) -> None:
+    """With no mesh as the context, an explicit type alone does not say which devices it means."""
+    for op in program.ops:
+        if op.name in (*_MAKERS, "reshard", "convert_element_type") and mesh.explicit_axes:
+            typed = program.types[op.outputs[0]].sharding
+            if typed.mesh == mesh.abstract_mesh:
+                op.spread_as = NamedSharding(mesh, typed.spec)
+        for body in () if isinstance(op, ShardMap) else op.bodies:
+            _name_devices(body, mesh)
 
 
 def _spread(program: Program, shardings: dict[Any, Any], mesh: Any) -> None:

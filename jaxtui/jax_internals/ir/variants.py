@@ -13,8 +13,7 @@ from jax._src import core
 
 from jaxtui.jax_internals.ir.expansion import is_librarys
 from jaxtui.jax_internals.ir.flattening import flatten
-from jaxtui.jax_internals.ir.nodes import PLACEMENTS, Op, ProbeOp, Program, ShardMap
-from jaxtui.jax_internals.workbench import mesh_of_one
+from jaxtui.jax_internals.ir.nodes import PLACEMENTS, Op, ProbeOp, Program
 
 _DTYPE_PARAMS = ("dtype", "new_dtype", "preferred_element_type")
 _READ_BITS = ("bitcast_convert_type", "nextafter")
@@ -118,14 +117,11 @@ class _Unmoved(Op):
 
 
 def on_one_device(program: Program, place: Callable[[Any], Any]) -> Program:
-    """With no shardings. A `shard_map` must have been traced for a mesh of one."""
+    """With no shardings. It must have no `shard_map`."""
 
     def changed(op: Op) -> Op:
         if isinstance(op, ProbeOp):
             return op
-        if isinstance(op, ShardMap):
-            params = op.params | {"mesh": mesh_of_one(op.mesh)}
-            return replace(op, equation=op.equation.replace(params=params))
         params = {k: None if k in _SHARDING_PARAMS else x for k, x in op.params.items()}
         equation = op.equation.replace(params=params, ctx=_NoMesh)
         if op.name in PLACEMENTS:

@@ -34,7 +34,7 @@ class Machine:
         if op.may_fail and op.answers.fails_with(values):
             raise FailedAgain
         if op.name in PLACEMENTS:  # Eagerly they mean something else, or nothing.
-            return _compiled_placement(op, None)(*values)
+            return _compiled_placement(op, op.spread_as)(*values)
         if op.spread_as and not any(map(_is_split, values)):
             return _compiled_placement(op, op.spread_as)(*values)
         return shortcut(op, values) or op.bind(values)

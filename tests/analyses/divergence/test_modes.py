@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxtui import find_divergence
 from jaxtui.jax_internals.workbench import under_mesh
-from tests.analyses.divergence.support import assert_parts, normal
+from tests.analyses.divergence.support import assert_names, assert_parts, marked_line, normal
 
 X, WS = normal(0, 16, 32), normal(1, 6, 32, 32, scale=32**-0.5)
 
@@ -182,9 +182,12 @@ def test_a_mistake_on_one_device_of_a_shard_map_gives_the_device(kind):
     assert found.device == 2
 
 
-@pytest.mark.parametrize("is_summed", [True, False])
-def test_unsharded_shows_a_forgotten_collective(is_summed):
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
+def _centred(mesh, is_context, is_summed):
+    """The code around its `shard_map` names the mesh, and closes over an array that lies on it."""
+    rows = NamedSharding(mesh, P("data"))
+    last = jax.device_put(WS[1], NamedSharding(mesh, P(None, "model")))
+    is_explicit = AxisType.Explicit in mesh.axis_types
+    typed = {"out_sharding": NamedSharding(mesh, P("data", "model"))} if is_explicit else {}
 
     def block(x, w):
         h = jnp.tanh(x @ w)
@@ -192,13 +195,90 @@ def test_unsharded_shows_a_forgotten_collective(is_summed):
         mean = jax.lax.pmean(mean, "data") if is_summed else mean
         return jnp.sin(h - mean) @ w
 
-    ours = jax.jit(jax.shard_map(block, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")))
-    x = jax.device_put(X, NamedSharding(mesh, P("data")))
-    found = find_divergence(ours, "unsharded", x, WS[0])
-    if is_summed:
-        assert found is None
-    else:
-        assert_parts(found, block, is_sure=False)
+    def loss(w, x):
+        specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
+        y = jax.shard_map(block, mesh=None if is_context else mesh, **specs)(x, w)
+        return jnp.sin(jnp.einsum("ti,io->to", y, last, **typed)).sum()
+
+    arguments = jax.device_put(WS[0], NamedSharding(mesh, P())), jax.device_put(X, rows)
+    return loss, block, arguments
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_context", "transform", "copies"),
+    [
+        (AxisType.Explicit, True, lambda function: function, 1),
+        (AxisType.Auto, False, lambda function: function, 1),
+        pytest.param(AxisType.Explicit, True, jax.grad, 2, marks=pytest.mark.long),
+        pytest.param(AxisType.Explicit, False, jax.grad, 1, marks=pytest.mark.long),
+        pytest.param(AxisType.Auto, True, jax.grad, 2, marks=pytest.mark.long),
+    ],
+)
+def test_unsharded_shows_a_forgotten_collective(kind, is_context, transform, copies):
+    mesh = jax.make_mesh((4, copies), ("data", "model"), axis_types=(kind,) * 2)
+    with under_mesh(mesh if is_context else None):
+        healthy, _, arguments = _centred(mesh, is_context, is_summed=True)
+        wrong, block, _ = _centred(mesh, is_context, is_summed=False)
+        assert find_divergence(jax.jit(transform(healthy)), "unsharded", *arguments) is None
+        found = find_divergence(jax.jit(transform(wrong)), "unsharded", *arguments)
+    assert_names(found, block)
+    # Blocks that are repeated along an axis of the mesh have no exact match.
+    assert found.lineno == marked_line(block) or copies > 1
+
+
+def test_collectives_of_every_kind_agree_with_one_device():
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Explicit,))
+
+    def block(x):
+        count, whole = jax.lax.axis_size("data"), jax.lax.all_gather(x, "data", tiled=True)
+        own = jax.lax.dynamic_slice_in_dim(whole, jax.lax.axis_index("data") * len(x), len(x))
+        part = jax.lax.psum_scatter(whole, "data", tiled=True) / count
+        part = jax.lax.ppermute(part, "data", [(i, (i + 1) % count) for i in range(count)])
+        return own + jax.lax.psum(part.sum(0), "data") + jax.lax.pmax(part.max(), "data")
+
+    with under_mesh(mesh):
+        mapped = jax.jit(jax.shard_map(block, in_specs=P("data"), out_specs=P("data")))
+        x = jax.device_put(X, NamedSharding(mesh, P("data")))
+        assert find_divergence(mapped, "unsharded", x) is None
+        assert find_divergence(mapped, "cpu", x) is None
+
+
+def test_a_comparison_that_cannot_be_made_raises():
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
+    specs = {"in_specs": P("data"), "out_specs": P("data")}
+    for_blocks = jax.jit(jax.shard_map(lambda x: x.reshape(128), mesh=mesh, **specs))
+    with pytest.raises(ValueError, match="gets the whole arrays, it raises TypeError"):
+        find_divergence(for_blocks, "unsharded", X)
+    with pytest.raises(ValueError, match="may go through NumPy"):
+        find_divergence(lambda x: jnp.sin(np.cumsum(np.asarray(x))), "float64", X)
+
+
+SHARDED = """
+    from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Explicit,))
+
+    def centred(x):
+        return jnp.sin(x - jnp.tanh(x).mean(0))
+
+    def flat(x):
+        return x.reshape(8)
+
+    x = jax.device_put(jnp.cos(jnp.arange(32.0)).reshape(8, 4), NamedSharding(mesh, P("data")))
+    for body in (centred, flat):
+        mapped = jax.shard_map(body, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+        print(jax.jit(mapped)(x).shape)
+"""
+
+
+@pytest.mark.long
+def test_against_unsharded_stops_in_a_shard_map_or_says_why_it_cannot(programs):
+    programs.write(SHARDED)
+    said = programs.jaxtui("run", "--against", "unsharded", "program.py", typed=["c"]).stdout
+    assert "in centred: different maths" in said
+    assert "flat was not compared with unsharded: when its `shard_map`" in said
+    assert said.endswith("(32,)\n")
 
 
 def test_the_miscompile_of_a_mapped_product_is_narrowed_where_xla_has_it():

@@ -39,6 +39,8 @@ class Side:
     """Set if it is the other side's very program, run in another way."""
     in_precision: Callable[[str], "Side"] | None = None
     """Runs it again in "float32" or "float64", if that can be done."""
+    caveat: str = ""
+    """What a stop has to add about it."""
     _ledger: Ledger | None = None
 
     def ledger(self, keeps_from: int | None = None) -> Ledger:
