@@ -179,10 +179,14 @@ def post_mortem(error: BaseException | None = None) -> None:
 
 
 def install() -> None:
-    """Make every `jax.debug.breakpoint` that names no other backend a `jaxtui.breakpoint`."""
-    from jaxtui.capture import install
+    """Do what `jaxtui run` does with no option, but for its stop on an uncaught exception.
 
-    install.install()
+    Every `jax.debug.breakpoint` that names no other backend becomes a `jaxtui.breakpoint`, and
+    Ctrl-\\ or `jaxtui attach PID` stops the program wherever it is.
+    """
+    from jaxtui.cli import run_options
+
+    run_options.get_ready(is_launcher=False)
 
 
 def load(path: str | _PathLike[str]) -> "Stop":

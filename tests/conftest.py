@@ -29,6 +29,7 @@ FACING_JAX = (
     "differential", "faithful_steps", "other_threads", "signals", "transparency",
     "nan_verdicts", "shortcuts", "passes", "places", "rewinding", "ahead_of_time", "refs",
     "accelerators", "transforms_around", "partings", "modes", "sides", "kinds_of_mistake",
+    "breaking_in", "recompiles", "out_of_memory", "footprint", "value_stack",
 )  # fmt: skip
 # `make test-long` runs these.
 LONG = ("demos", "device_check", "transformer", "differential", "libraries", "training_runs")

@@ -1,7 +1,11 @@
 """One folder for each question about a run. Each ends in an ordinary `Stop`.
 
 `jaxtui run` finds the folders by itself, and none imports another. A folder's `__init__` must not
-import JAX. It has `FLAGS`, a summary for each flag, and `start(flags)`, which is called with those
-that were given once the program has imported JAX. A flag that takes a value has
-its `CHOICES`, and `flags` maps it to the one that was given.
+import JAX. It has:
+
+- `FLAGS`, a summary for each flag, and `CHOICES` for those that take a value.
+- `start(flags)`, which gets those that were given, with their values, once the program has imported
+  JAX, or at a stop. It implies `--step`, unless `REPLAYS` is false.
+- `end()`, if dropping its observers of launches is not enough to switch it off again.
+- `get_ready(is_launcher)`, if it needs no flag. `jaxtui run` and `jaxtui.install` call that.
 """

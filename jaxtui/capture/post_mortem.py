@@ -9,6 +9,7 @@ import jax
 
 from jaxtui.base.faults import faults_reported
 from jaxtui.base.text import error_text, shorten
+from jaxtui.capture.on_demand import error_explainers
 from jaxtui.capture.stack.callers import first_own, frame_as_it_is
 from jaxtui.capture.stack.frames import wait_for_arrays
 from jaxtui.engine.triggers import STEP
@@ -59,7 +60,11 @@ def _show(error: BaseException, state: CodeState) -> None:
     if is_ignored():
         return
     with faults_reported("stop here"):
-        current_session().handle(Hit.of(_stop_for(error), STEP, state))
+        stop = _stop_for(error)
+        for explain in error_explainers:
+            with faults_reported("explain this error"):
+                stop = explain(error, stop)
+        current_session().handle(Hit.of(stop, STEP, state))
 
 
 def _stop_for(error: BaseException) -> Stop:

@@ -1,10 +1,15 @@
 """`jaxtui attach`."""
 
 import argparse
+import contextlib
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING, NoReturn
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jaxtui.base.settings import ui_mode
 
 if TYPE_CHECKING:
     from jaxtui.frontends.tui.link.meeting import Greeting
@@ -13,11 +18,12 @@ if TYPE_CHECKING:
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "attach",
-        help="debug a job that waits at a stop",
-        description="Run the app in this terminal, for a job on this host with JAXTUI_UI=wait.",
+        help="debug a job that is running, or that waits at a stop",
+        description="Stop a job on this host that runs under `jaxtui run`, or join one that waits"
+        " with JAXTUI_UI=wait. With no terminal, or with JAXTUI_UI=plain, it is in line mode.",
     )
     parser.add_argument(
-        "pid", nargs="?", type=int, metavar="PID", help="which job, if several are waiting"
+        "pid", nargs="?", type=int, metavar="PID", help="which job; by default the one that waits"
     )
     parser.set_defaults(act=_attach)
 
@@ -25,34 +31,77 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 def _attach(options: argparse.Namespace) -> None:
     from jaxtui.frontends.tui.link import meeting
 
+    has_screen = os.isatty(0) and os.isatty(2) and os.environ.get("TERM") != "dumb"
+    kind = (
+        meeting.ClientKind.APP if has_screen and ui_mode() != "plain" else meeting.ClientKind.LINES
+    )
     try:
-        job = _choose(meeting.waiting_jobs(), options.pid)
+        job, is_running = _choose(options.pid)
         if job.version != (ours := meeting.own_version()):
-            _fail(
+            raise _failure(
                 f"that job has jaxtui {job.version}, and this is {ours}."
                 f" Run: {job.python} -m jaxtui attach {job.pid}"
             )
-        if not (os.isatty(0) and os.isatty(2)) or os.environ.get("TERM") == "dumb":
-            _fail("attaching needs a terminal. Use `ssh -t` or `srun --pty`.", [job])
-        connection = meeting.attach(job.pid)
+        connection = meeting.attach(job.pid, is_running, kind)
     except OSError as error:
-        _fail(f"could not attach: {error}.")
+        raise _failure(f"could not attach: {error}.") from None
+    if kind is meeting.ClientKind.LINES:
+        _pass_lines(connection)
+        return
     from jaxtui.frontends.tui.app.main import run
 
-    run(connection, attached_to=job.pid)
+    run(connection, attached_to=(job.pid, is_running))
 
 
-def _choose(jobs: "list[Greeting]", pid: int | None) -> "Greeting":
-    chosen = [job for job in jobs if pid in (None, job.pid)]
-    if len(chosen) > 1:
-        _fail(f"{len(jobs)} processes are waiting. Choose one with `jaxtui attach PID`.", jobs)
-    if not chosen:
-        who = "no process of yours is" if pid is None else f"process {pid} is not"
-        hint = "These are:" if jobs else "A job waits at its stops with JAXTUI_UI=wait."
-        _fail(f"{who} waiting on {socket.gethostname()}. {hint}", jobs)
-    return chosen[0]
+def _choose(pid: int | None) -> "tuple[Greeting, bool]":
+    """Also return whether the job is running. Such a job is stopped only if it is named."""
+    from jaxtui.frontends.tui.link.meeting import jobs
+
+    waiting = jobs(is_running=False, only=pid)
+    if len(waiting) > 1:
+        raise _failure(
+            f"{len(waiting)} processes are waiting. Choose one with `jaxtui attach PID`.", waiting
+        )
+    if waiting:
+        return waiting[0], False
+    if pid is not None and (running := jobs(is_running=True, only=pid)):
+        if running[0].header:
+            raise _failure(
+                f"process {pid} is at a stop of its own. Attach when it runs again.", running
+            )
+        return running[0], True
+    raise _not_found(pid)
 
 
-def _fail(message: str, jobs: "list[Greeting] | None" = None) -> NoReturn:
-    rows = (f"{job.pid:>9}  {job.program}  {job.header}" for job in jobs or ())
-    sys.exit("\n".join([f"jaxtui: {message}", *rows]))
+def _not_found(pid: int | None) -> SystemExit:
+    from jaxtui.frontends.tui.link.meeting import jobs
+
+    known = list({job.pid: job for job in (*jobs(True), *jobs(False))}.values())
+    host = socket.gethostname()
+    if pid is None:
+        hint = "`jaxtui attach PID` stops one of these:" if known else "None is under `jaxtui run`."
+        return _failure(f"no process of yours is waiting on {host}. {hint}", known)
+    hint = "These are:" if known else "Start it with `jaxtui run`, or call jaxtui.install() in it."
+    return _failure(f"process {pid} on {host} is not a job of yours under jaxtui. {hint}", known)
+
+
+def _pass_lines(connection: socket.socket) -> None:
+    def send() -> None:
+        with contextlib.suppress(OSError):
+            while typed := os.read(0, 1 << 16):
+                connection.sendall(typed)
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_WR)
+
+    connection.settimeout(None)
+    threading.Thread(target=send, daemon=True).start()
+    with contextlib.suppress(OSError, KeyboardInterrupt):
+        while said := connection.recv(1 << 16):
+            sys.stdout.buffer.write(said)
+            sys.stdout.flush()
+    print()
+
+
+def _failure(message: str, jobs: "Sequence[Greeting]" = ()) -> SystemExit:
+    rows = (f"{job.pid:>9}  {job.program}  {job.header or 'running'}" for job in jobs)
+    return SystemExit("\n".join([f"jaxtui: {message}", *rows]))

@@ -79,8 +79,9 @@ class Console:
         if not rest[0].isspace():
             is_call = rest[0] == "(" and match[1] not in self.debugger.scope.names
             return (command, argument) if is_call and command.takes_expression else None
-        is_path = command.arguments == "[FILE]" and match[1] not in self.debugger.scope.names
-        if is_path and argument[0] != "=":  # `dump /tmp/x` would read as a division.
+        # `dump /tmp/x` would read as a division, and `enable --nans` as a subtraction.
+        is_word = command.arguments == "[FILE]" or argument.startswith("--")
+        if is_word and argument[0] != "=" and match[1] not in self.debugger.scope.names:
             return command, argument
         if command.takes_expression and parses(argument, "eval"):
             return command, argument

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from jaxtui.base.live_frames import is_running
-from jaxtui.engine import timelines
+from jaxtui.engine import switches, timelines
 from jaxtui.engine.breakpoint_spec import BreakpointSpec
 from jaxtui.engine.breakpoints import Breakpoint
 from jaxtui.engine.errors import CommandError
@@ -26,6 +26,8 @@ class Debugger:
     One that returns a `Resume` ends the stop, once the front end has returned that. One that cannot
     do as it is asked raises CommandError. What a method has to say goes to `write`.
     """
+
+    has_program = True
 
     def __init__(
         self,
@@ -246,6 +248,12 @@ class Debugger:
             )
         for point in points:
             self.say(_announcement(point, spec, before))
+
+    def switch_on(self, option: str) -> None:
+        """One of those of `jaxtui run`, such as "--nans", for the calls that follow."""
+        if not self.has_program:
+            raise CommandError(f"There is no running program to switch {option} on in.")
+        self.say(switches.switch_on(option))
 
     def _explain(self, step: Step) -> Step | None:
         stop, index = self.stop, self.view.index

@@ -14,6 +14,8 @@ _NO_PROGRAM = StepOptions("This dump holds no recording to step through.")
 class DumpDebugger(Debugger):
     """There is no program, and the other stops are the other dumps of the series."""
 
+    has_program = False
+
     def __init__(self, series: DumpSeries, index: int, memory: Memory) -> None:
         self.series, self.index = series, index
         stop = series.stop(index)

@@ -16,6 +16,7 @@ from jaxtui.engine.breakpoints import BREAKPOINTS, Breakpoint
 from jaxtui.engine.judging import consider
 from jaxtui.engine.resume import Continue, Step
 from jaxtui.engine.triggers import STEP
+from jaxtui.jax_internals.arrays import wait_until_ready
 from jaxtui.jax_internals.hooks import ahead_of_time, launch_hook
 from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.jax_internals.hooks.launch_hook import LaunchObserver, Order, Proceed
@@ -60,8 +61,14 @@ def _on_launch(launch: Launch, proceed: Proceed) -> Sequence[Any]:
     held = HeldCall(Step("step") if is_stepping_in() else None)
     launch.is_watched = True
     launch.keeps |= bool(held.request) or any(isinstance(p, StopProbe) for p in launch.facts.probes)
+    # If its loop never ends, whoever breaks in finds the launch on the stack, fit for a replay.
+    may_hang = launch.facts.has_while and is_offered.is_set()
+    launch.keeps |= may_hang
     with held.during_launch(sys._getframe()):
         results = proceed()
+        if may_hang:
+            for result in results:
+                wait_until_ready(result)
     launch.is_edited = held.is_edited
     if held.request:
         with faults_reported("step through this call"):

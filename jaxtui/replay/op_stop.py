@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtui.capture.stack.callers import first_own
-from jaxtui.capture.stack.sources import globals_of, source_of
+from jaxtui.capture.stack.callers import bare_frame, first_own
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.nodes import Op
 from jaxtui.jax_internals.ir.sites import SourceLine, is_jax_file
@@ -170,11 +169,3 @@ def _as_shown(value: Any, machine: Machine) -> Any:
         return value
     tiling = arrays.tiling_of(value) if machine.device is None else None
     return HostCopy.of(machine.local(value), False, tiling)
-
-
-def bare_frame(place: SourceLine) -> Frame:
-    filename = place.filename
-    return Frame(
-        filename, place.lineno, place.qualname, {}, globals_of(filename), source_of(filename),
-        library=is_library(filename),
-    )  # fmt: skip

@@ -23,6 +23,7 @@ from jaxtui.frontends.tui.link.terminal import Terminal
 from jaxtui.jax_internals.stack.callback import CallbackOrigin
 from jaxtui.session.hosts import Host, Notebook, Pytest, find_host
 from jaxtui.session.quitting import Ending, Quitting
+from jaxtui.session.visits import Visits
 
 
 class FrontEndChooser:
@@ -31,6 +32,7 @@ class FrontEndChooser:
     def __init__(self) -> None:
         self._app: AppInTerminal | None = None
         self._app_died = False
+        self._visits = Visits()
         self._host: Host | None = None
         self._warn_once = cache(warn)
         self._dumper, self._waiter = Dumper(self._warn_once), AttachableApp(self._warn_once)
@@ -42,6 +44,8 @@ class FrontEndChooser:
         return mode
 
     def show(self, debugger: Debugger) -> Resume:
+        if resume := self._visits.show(debugger):
+            return resume
         if debugger.breakpoint.trigger.jdb_keywords:
             self.close()
             return run_as_jdb(debugger)
@@ -72,6 +76,7 @@ class FrontEndChooser:
 
     def close(self) -> None:
         self._waiter.close()
+        self._visits.close()
         discard_unused()
         app, self._app = self._app, None
         if app:

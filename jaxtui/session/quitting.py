@@ -71,12 +71,12 @@ class Quitting:
         self._devices = launched or jax.local_device_count()
         self._may_be_alone = launched is None
         self._all_devices_here = threading.Barrier(self._devices, timeout=0.1)
-        self._still_computing = origin.compiled
+        self._still_computing = origin.compiled or origin.is_beside_work
         self._interrupted = False
         self._in_exit_handlers = is_exiting() and _main_stack()[-1:] != ["_shutdown"]
         # Work that XLA's threads still run would keep Python from shutting down, or crash it.
         # So would the client of `jax.distributed`.
-        self._skip_teardown = desert_peers() or (origin.compiled and origin.caller is None)
+        self._skip_teardown = desert_peers() or (self._still_computing and origin.caller is None)
         self._finishing = threading.Lock()
         for logger in shutdown.callback_loggers():
             logger.disabled = True

@@ -26,6 +26,7 @@ from jaxtui.jax_internals.hooks.prompt_mesh import note_mesh
 from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.processes import this_process
 from jaxtui.jax_internals.shutdown import wait_for_callbacks
+from jaxtui.session import arrivals
 from jaxtui.session.choosing import FrontEndChooser
 from jaxtui.session.hit import CodeState, Hit
 from jaxtui.session.planting import planter
@@ -150,7 +151,7 @@ class Session:
         with suppress(CommandError):  # There is no line before the first.
             resume = hit.first_step and debugger.step(hit.first_step)
         if resume is None:
-            with signals.relayed(is_stop=True):
+            with signals.relayed(is_stop=True), arrivals.paused(stop.header):
                 resume = (self._front_end or self._chooser.show)(debugger)
         if isinstance(resume, Step):
             self._stepper.advance(hit, resume)
@@ -194,6 +195,7 @@ def session_replaced(session: Session) -> Iterator[None]:
 def _start_afresh() -> None:
     """A forked child has neither the app nor the thread that may hold the lock."""
     BREAKPOINTS.start_afresh()
+    arrivals.start_afresh()
     _sessions[0] = Session()
 
 

@@ -200,6 +200,9 @@ class StopKind(enum.StrEnum):
     EXCEPTION = enum.auto()
     DIVERGENCE = enum.auto()
     """A line at which a function parts from its reference."""
+    INTERRUPTED = enum.auto()
+    RECOMPILED = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
 
     @property
     def is_trouble(self) -> bool:
@@ -238,7 +241,7 @@ class Stop:
     context: tuple[str, ...] = ()
     """Coordinates that have no place in the header, such as the call's number."""
     why: tuple[str, ...] = field(default=(), repr=False)
-    """How a NaN got from here to the output."""
+    """The long answer, such as how a NaN got from here to the output."""
     timeline: Timeline | None = field(default=None, repr=False)
     process: int | None = None
     """Set if the job has several."""

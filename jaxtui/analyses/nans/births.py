@@ -15,14 +15,13 @@ import numpy as np
 from jaxtui.analyses.nans.lineage import KeptCall
 from jaxtui.base.live_frames import locals_of
 from jaxtui.base.package import PACKAGE_FOLDER
-from jaxtui.capture.stack.callers import TRACED, first_own
+from jaxtui.capture.stack.callers import TRACED, bare_frame, first_own
 from jaxtui.capture.stack.frames import running_frame
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.inspection.variables.structure import is_held_by_reference
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.jax_internals.stack.callback import is_hidden, visible_frames
-from jaxtui.replay.op_stop import bare_frame
 from jaxtui.stops.arrays import HostCopy, Missing
 from jaxtui.stops.source import is_library
 from jaxtui.stops.stop import Frame, Stop

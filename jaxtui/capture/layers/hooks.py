@@ -23,6 +23,10 @@ def record_everywhere() -> None:
     _everywhere.set()
 
 
+def record_no_more() -> None:
+    _everywhere.clear()
+
+
 @contextmanager
 def recording() -> Iterator[None]:
     import jax

@@ -10,8 +10,10 @@ from typing import Any
 from jaxtui.base.live_frames import locals_of
 from jaxtui.capture import notices
 from jaxtui.capture.stack.frames import running_frame
+from jaxtui.capture.stack.sources import globals_of, source_of
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.ir.sites import SourceLine
 from jaxtui.jax_internals.stack.callback import visible_frames
 from jaxtui.stops.source import is_library
 from jaxtui.stops.stop import Frame, Stop
@@ -44,3 +46,12 @@ def frame_as_it_is(live: FrameType) -> Frame:
     untraced = functools.partial(arrays.untraced, why_not=TRACED)
     mapper = untraced if is_vast else ArrayMapper(untraced)
     return running_frame(live, {name: mapper(value) for name, value in locals_of(live).items()})
+
+
+def bare_frame(place: SourceLine) -> Frame:
+    """For a place of which no variable is known."""
+    filename = place.filename
+    return Frame(
+        filename, place.lineno, place.qualname, {}, globals_of(filename), source_of(filename),
+        library=is_library(filename),
+    )  # fmt: skip

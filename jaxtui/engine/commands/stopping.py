@@ -3,6 +3,7 @@
 import re
 
 from jaxtui.base.text import counted
+from jaxtui.engine import switches
 from jaxtui.engine.breakpoint_spec import BreakpointSpec
 from jaxtui.engine.breakpoints import Breakpoint, BreakpointState
 from jaxtui.engine.commands.arguments import nothing, whole_number
@@ -86,7 +87,13 @@ def disable(debugger: Debugger, argument: str) -> None:
 
 
 def enable(debugger: Debugger, argument: str) -> None:
-    _switch(debugger, argument, BreakpointState.ENABLED)
+    words = argument.split()
+    is_option = (word.startswith("--") or f"--{word}" in switches.offered for word in words)
+    if words and all(is_option) and not debugger.breakpoints.named(argument):
+        for word in words:
+            debugger.switch_on(f"--{word.removeprefix('--')}")
+    else:
+        _switch(debugger, argument, BreakpointState.ENABLED)
 
 
 def _switch(debugger: Debugger, argument: str, state: BreakpointState) -> None:

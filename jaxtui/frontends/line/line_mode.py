@@ -4,7 +4,7 @@ import functools
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TextIO
 
 from jaxtui.base.text import encodable
@@ -28,7 +28,7 @@ def run_line_mode(
 ) -> Resume:
     """Read commands from `source`, or standard input, until one resumes the program."""
     with _completion(debugger, source):
-        return _converse(debugger, lambda prompt: _read(prompt, source or sys.stdin)) or at_end()
+        return converse(debugger, lambda prompt: _read(prompt, source or sys.stdin)) or at_end()
 
 
 def run_in_notebook(debugger: Debugger) -> Resume:
@@ -40,22 +40,25 @@ def run_in_notebook(debugger: Debugger) -> Resume:
         except (EOFError, KeyboardInterrupt):  # The second is the button that stops a cell.
             return None
 
-    return _converse(debugger, read, context=4) or Quit()
+    return converse(debugger, read, context=4) or Quit()
 
 
-def _converse(
-    debugger: Debugger, read: Callable[[str], str | None], context: int = 0
+def converse(
+    debugger: Debugger,
+    read: Callable[[str], str | None],
+    context: int = 0,
+    elsewhere: Callable[[str], None] | None = None,
 ) -> Resume | None:
-    """None is the end of the input."""
-    output = sys.stdout
+    """None is the end of the input. The output may go `elsewhere` than to this process's."""
+    emit = elsewhere or functools.partial(write_text, sys.stdout)
 
     def write(lines: Sequence[Line]) -> None:
-        write_text(output, "".join(plain(line).rstrip() + "\n" for line in lines))
+        emit("".join(plain(line).rstrip() + "\n" for line in lines))
 
     debugger.write = write
     debugger.width = shutil.get_terminal_size((100, 24)).columns
     console = Console(debugger)
-    with ctrl_c_caught() as debugger.interrupted:
+    with nullcontext(lambda: False) if elsewhere else ctrl_c_caught() as debugger.interrupted:
         if not debugger.say_answer():  # The user has not left the line.
             _announce(debugger, context)
         while True:

@@ -15,9 +15,9 @@ from jaxtui.base.threads import can_spawn, spawn
 from jaxtui.engine.debugger import Debugger
 from jaxtui.engine.resume import Resume
 from jaxtui.frontends.dump.dumper import announcement
+from jaxtui.frontends.tui.client import Client
 from jaxtui.frontends.tui.link import meeting
-from jaxtui.frontends.tui.link.channel import Channel, LinkClosed, readable
-from jaxtui.frontends.tui.serving.server import Server
+from jaxtui.frontends.tui.link.channel import LinkClosed, readable
 
 LIMIT_VARIABLE = "JAXTUI_WAIT"
 
@@ -32,7 +32,7 @@ class AttachableApp:
     def __init__(self, warn_once: Callable[[str], None]) -> None:
         self._warn_once = warn_once
         # An attached app stays so from one stop to the next.
-        self._attached: tuple[Channel, Server] | None = None
+        self._attached: Client | None = None
 
     @property
     def is_attached(self) -> bool:
@@ -59,7 +59,7 @@ class AttachableApp:
     def close(self) -> None:
         attached, self._attached = self._attached, None
         if attached:
-            attached[0].close()
+            attached.close()
 
     def _serve(
         self, debugger: Debugger, acceptor: "_Acceptor", announce: Callable[[], None]
@@ -67,16 +67,15 @@ class AttachableApp:
         while True:
             if self._attached is None:
                 announce()
-                channel = Channel(self._wait(acceptor))
-                self._attached = channel, Server(channel)
+                self._attached = Client(*self._wait(acceptor))
             try:
                 if acceptor.arrivals.empty():
-                    return self._attached[1].serve(debugger)
+                    return self._attached.serve(debugger)
             except LinkClosed:
                 debugger.on_yes = None
             self.close()
 
-    def _wait(self, acceptor: "_Acceptor") -> socket.socket:
+    def _wait(self, acceptor: "_Acceptor") -> tuple[socket.socket, meeting.ClientKind]:
         try:
             limit = seconds_setting(LIMIT_VARIABLE)
         except ValueError as error:
@@ -100,7 +99,7 @@ class AttachableApp:
     def _hang_up(self) -> None:
         """A new terminal takes over: the old one may be at the end of a dead ssh connection."""
         if attached := self._attached:
-            attached[0].hang_up()
+            attached.hang_up()
 
 
 class _Acceptor:
@@ -109,7 +108,7 @@ class _Acceptor:
     def __init__(
         self, listener: socket.socket, header: Callable[[], str], make_room: Callable[[], None]
     ) -> None:
-        self.arrivals: queue.Queue[socket.socket] = queue.Queue()
+        self.arrivals: queue.Queue[tuple[socket.socket, meeting.ClientKind]] = queue.Queue()
         self._listener, self._header, self._make_room = listener, header, make_room
         self._lock = threading.Lock()
         self._is_closed = False
@@ -125,7 +124,7 @@ class _Acceptor:
         os.close(self._closed)
         os.close(self._signal_closed)
         while not self.arrivals.empty():
-            self.arrivals.get().close()
+            self.arrivals.get()[0].close()
 
     def _accept(self) -> None:
         self._listener.setblocking(False)
@@ -135,10 +134,10 @@ class _Acceptor:
                     spawn(functools.partial(self._answer, self._listener.accept()[0]))
 
     def _answer(self, connection: socket.socket) -> None:
-        wants_in = meeting.greet(connection, self._header())
+        kind = meeting.greet(connection, self._header())
         with self._lock:
-            if wants_in and not self._is_closed:
+            if kind and not self._is_closed:
                 self._make_room()
-                self.arrivals.put(connection)
+                self.arrivals.put((connection, kind))
             else:
                 connection.close()

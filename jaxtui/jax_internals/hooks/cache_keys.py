@@ -19,15 +19,32 @@ from jax._src.interpreters import partial_eval
 from jaxtui.jax_internals.hooks import no_tracing
 
 _names = itertools.count()
+_generations = itertools.count(1)
+_in_force = [0]
 
 
 def retrace_from_now_on() -> None:
+    use_generation(next(_generations))
+
+
+def current_generation() -> int:
+    return _in_force[0]
+
+
+def use_generation(generation: int) -> None:
+    """JAX still has the traces of an earlier one, and their executables."""
     no_tracing.lift()
     if hasattr(jax, "make_user_context"):
-        generation = _context("generation")
-        generation.set_global(generation.value + 1)
+        _context("generation").set_global(generation)
     else:
-        jax.config.update("jax_pgle_profiling_runs", config.pgle_profiling_runs.value + 1)
+        runs = config.pgle_profiling_runs.value
+        jax.config.update("jax_pgle_profiling_runs", runs + generation - _in_force[0])
+    _in_force[0] = generation
+
+
+def leave_the_fast_path() -> None:
+    """Each jitted function's next call goes through Python, and keeps its trace."""
+    _dispatch_key().set_global(object())
 
 
 def traced_apart(purpose: str, generation: int = 1) -> AbstractContextManager[Any]:

@@ -40,6 +40,7 @@ class TraceFacts:
     has_checks: bool
     """Those of `checkify`, which raise only once the call has returned."""
     has_refs: bool = False
+    has_while: bool = False
 
 
 @dataclass(eq=False)
@@ -219,5 +220,6 @@ def facts_of(jaxpr: Any) -> TraceFacts:
             any(p.name.endswith("_callback") or is_librarys(p) for p in primitives),
             has_checks,
             uses_refs(jaxpr),
+            any(p.name == "while" for p in primitives),
         )
     return _facts[jaxpr]

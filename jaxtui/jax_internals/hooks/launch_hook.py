@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals import hide_our_frames
-from jaxtui.jax_internals.hooks import no_tracing, quick_launch
+from jaxtui.jax_internals.hooks import no_tracing, post_hook, quick_launch
 from jaxtui.jax_internals.hooks.launch import Launch, facts_of
 from jaxtui.jax_internals.hooks.registry import Patch
 from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
@@ -47,6 +47,21 @@ def observe(observer: LaunchObserver, order: Order) -> None:
     _observers = dict(sorted({**_observers, observer: order}.items(), key=lambda item: item[1]))
     hide_our_frames()
     install()
+
+
+def restorer() -> Callable[[], None]:
+    """What it returns drops the observers and the listeners that have come since."""
+    observers, after, listeners = _observers, dict(after_eager), dict(post_hook.listeners)
+
+    def restore() -> None:
+        global _observers
+        _observers = observers
+        for table, old in ((after_eager, after), (post_hook.listeners, listeners)):
+            table.update(old)
+            for key in table.keys() - old.keys():
+                del table[key]
+
+    return restore
 
 
 def has_audience() -> bool:

@@ -22,7 +22,7 @@ from jax._src.interpreters import pxla
 
 from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals import signals
-from jaxtui.jax_internals.hooks import no_tracing
+from jaxtui.jax_internals.hooks import no_tracing, recent_calls
 from jaxtui.jax_internals.hooks.waiting import PendingCalls, launches_of
 from jaxtui.jax_internals.ir.stripping import PROBE
 
@@ -112,7 +112,8 @@ class _Shortcut:
 
     def __call__(self, arguments: Sequence[Any], launch: Callable[[], Outcome]) -> Outcome:
         _call.value = call = _QuickCall(launch, sys._getframe())
-        unfinished = None
+        unfinished = results = None
+        noted = recent_calls.begin(self.executable.unsafe_call, arguments)
         try:
             self._launches.begin(call.frame)
             with signals.relayed():
@@ -126,6 +127,8 @@ class _Shortcut:
             return call.outcome or (results, self.executable, *self._rest)
         finally:
             self._launches.end(call.frame)
+            if noted:
+                noted.end(results)
             _call.value = None
             del call  # It would keep this frame, and so the arguments, alive in a cycle.
             if unfinished is not None:  # After Ctrl-C, the exit must still wait for it.

@@ -19,6 +19,7 @@ from jax._src import dispatch
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.base.threads import run_aside
 from jaxtui.jax_internals import signals
+from jaxtui.jax_internals.hooks import recent_calls
 from jaxtui.jax_internals.hooks.registry import patch
 
 _calls_by_function: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
@@ -55,7 +56,7 @@ class PendingCalls:
 
     @staticmethod
     def of_module(module: Any) -> "PendingCalls":
-        _waiting_after.install()
+        install()
         if (launches := _find(module.keepalives)) is None:
             module.add_keepalive(launches := PendingCalls())
         return launches
@@ -82,6 +83,11 @@ class PendingCalls:
         """The frame that waits. If several threads do, we cannot tell whose call this is."""
         waiting = list(self._waiting)
         return waiting[0] if len(waiting) == 1 else None
+
+
+def install() -> None:
+    """From now on, each launch through Python is also one of the `recent_calls`."""
+    _waiting_after.install()
 
 
 def launches_of(call: Any) -> PendingCalls | None:
@@ -133,4 +139,4 @@ def _waiting_after(launch: Any) -> Any:
         finally:
             launches.end(sys._getframe())
 
-    return launch_and_wait
+    return recent_calls.noting(launch_and_wait)

@@ -170,6 +170,11 @@ def is_users(closed: Any) -> bool:
     return not all(is_hidden(p.filename) or is_jax_file(p.filename) for p in places)
 
 
+def has_while(closed: Any) -> bool:
+    """Whether it has a loop that only its values can end."""
+    return any(e.primitive.name == "while" for inner in jaxprs_within(closed) for e in inner.eqns)
+
+
 def jaxprs_within(closed: Any) -> Iterator[Any]:
     """This jaxpr and every one inside it, each once."""
     seen, pending = set(), [_opened(closed)[0]]

@@ -37,6 +37,8 @@ class CallbackOrigin:
     """XLA called it."""
     caller: FrameType | None
     """The frame on this thread that waits for it. XLA's own threads have none."""
+    is_beside_work: bool = False
+    """It is no callback, but a computation runs meanwhile that may never end."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from jaxtui.base.import_hooks import is_being_imported
 from jaxtui.base.log import warn_once
 from jaxtui.base.one_thread import warnings_ignored
 from jaxtui.base.per_thread import PerThread
@@ -139,16 +140,12 @@ def _reach(break_in: BreakIn, lineno: int, is_return: bool, *returned: Any) -> A
     frame = sys._getframe(1)
     point = BREAKPOINTS.planted_at(frame.f_code.co_filename, lineno, is_return)
     # The breakpoint may be in a function that making a stop calls, or that importing JAX does.
-    if point and point.spec and not (_is_busy.value or _is_importing_jax()):
+    if point and point.spec and not (_is_busy.value or is_being_imported("jax")):
         point.spec.was_reached.set()
         shown = {"__return__": returned[0]} if returned else None
         with _is_busy.set_to(True):
             break_in(frame, point.spec.trigger_at(lineno, is_return), shown)
     return returned[0] if returned else None
-
-
-def _is_importing_jax() -> bool:
-    return bool(getattr(getattr(sys.modules.get("jax"), "__spec__", None), "_initializing", False))
 
 
 @functools.cache

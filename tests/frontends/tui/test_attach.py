@@ -33,7 +33,8 @@ def test_a_job_outlives_its_terminals_until_it_is_told_to_quit(programs):
     assert job.log.startswith("Stopped at program.py:7 in step (hit 1)\n")
     (socket,) = (programs.folder / "sockets").iterdir()
     assert [stat.S_IMODE(p.stat().st_mode) for p in (socket.parent, socket)] == [0o700, 0o600]
-    assert "attaching needs a terminal" in programs.jaxtui("attach").stdout
+    assert "Array(111" in programs.jaxtui("attach", typed=["p y"]).stdout
+    job.wait_for(command, times=2)
     assert f"{job.process.pid}  program.py  Stopped at" in programs.jaxtui("attach", 1).stdout
 
     first = programs.in_terminal(command="python -m jaxtui attach")
@@ -41,7 +42,7 @@ def test_a_job_outlives_its_terminals_until_it_is_told_to_quit(programs):
     first.type(":kept = y * 2\r")
     first.wait_for("for this stop only")
     first.kill("jaxtui attach")
-    job.wait_for(command, times=2)
+    job.wait_for(command, times=3)
 
     second = programs.in_terminal(command=f"python -m {command}")
     second.wait_for("y = x * 111", in_app=True)
@@ -112,4 +113,4 @@ def test_the_socket_of_a_killed_job_is_not_listed(programs):
         os.rename(
             programs.folder / f"sockets/{os.getpid()}.socket", programs.folder / "sockets/1.socket"
         )
-    assert meeting.waiting_jobs() == []
+    assert meeting.jobs(is_running=False) == []

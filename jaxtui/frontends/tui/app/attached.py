@@ -17,9 +17,11 @@ class AttachedApp(DebuggerApp):
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+d", "leave", show=False, priority=True)]
 
-    def __init__(self, channel: Channel, preferences: Preferences, pid: int) -> None:
+    def __init__(
+        self, channel: Channel, preferences: Preferences, pid: int, was_running: bool
+    ) -> None:
         super().__init__(channel, preferences, driver_class=LendableDriver)
-        self._pid = pid
+        self._pid, self._was_running = pid, was_running
 
     def action_interrupt(self) -> None:
         if self._is_paused:
@@ -29,11 +31,15 @@ class AttachedApp(DebuggerApp):
 
     def action_leave(self) -> None:
         state = "stays paused" if self._is_paused else "runs on, and will wait at its next stop"
+        state = "runs on" if self._was_running else state
         self._leave(f"process {self._pid} {state}. To come back: jaxtui attach {self._pid}")
 
     def _hear(self, message: object) -> None:
         if isinstance(message, messages.Paused):
-            notice = f"Attached to process {self._pid}. ctrl+d leaves it paused; q ends it."
+            ways = (
+                "`detach` leaves it as it was" if self._was_running else "ctrl+d leaves it paused"
+            )
+            notice = f"Attached to process {self._pid}. {ways}; q ends it."
             message = replace(message, notices=(notice, *message.notices))
         super()._hear(message)
 
@@ -43,4 +49,5 @@ class AttachedApp(DebuggerApp):
 
     def _leave_now(self, farewell: str) -> None:
         other = "another terminal has attached" if self._is_paused else "stops no more"
+        other = "runs on as it was" if self._was_running and not self._is_paused else other
         super()._leave(farewell or f"process {self._pid} has ended, or {other}.")

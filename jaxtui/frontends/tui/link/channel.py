@@ -42,7 +42,7 @@ class Channel:
         data = json.dumps(message, default=_encode, separators=(",", ":")).encode()
         try:
             with self._sending:
-                self._socket.sendall(_LENGTH.pack(len(data)) + data, _NO_SIGPIPE)
+                self._socket.sendall(_LENGTH.pack(len(data)) + data, NO_SIGPIPE)
         except OSError:
             raise LinkClosed from None
 
@@ -74,7 +74,7 @@ class Channel:
             self._received += chunk
 
 
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def readable(descriptors: list[int], timeout: float) -> list[int]:

@@ -1,10 +1,12 @@
-"""Where a waiting job and `jaxtui attach` find each other: a Unix socket in a private folder.
+"""Where a job and `jaxtui attach` find each other: a Unix socket in a private folder.
 
+A job has one socket while it waits at a stop, and under `jaxtui run` another all the time.
 Whoever connects can run code in the job, so both ends make sure that the other is the same user.
 """
 
 import contextlib
 import dataclasses
+import enum
 import json
 import os
 import socket
@@ -17,9 +19,16 @@ from dataclasses import dataclass
 from jaxtui.base.text import printable
 
 FOLDER_VARIABLE = "JAXTUI_SOCKET_DIR"
-_ATTACH = b"A"
+_SUFFIXES = {False: ".socket", True: ".running"}
 _ANSWER_SECONDS = 5.0
 _MAX_GREETING = 1 << 16
+
+
+class ClientKind(enum.Enum):
+    """What `jaxtui attach` has at its end, with the byte that says so."""
+
+    APP = b"A"
+    LINES = b"L"
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class Greeting:
 
     pid: int
     header: str
+    """That of its stop. A job that is running has one only if it cannot be attached to now."""
     program: str
     version: str
     python: str
@@ -56,8 +66,8 @@ def own_version() -> str:
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[socket.socket]:
-    path = _path(os.getpid())
+def listening(is_running: bool = False) -> Iterator[socket.socket]:
+    path = _path(os.getpid(), is_running)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)  # A killed process had this id.
     with socket.socket(socket.AF_UNIX) as listener:
@@ -72,44 +82,44 @@ def listening() -> Iterator[socket.socket]:
                 os.unlink(path)
 
 
-def greet(connection: socket.socket, header: str) -> bool:
-    """Return whether the other end is the same user, and wants to attach."""
+def greet(connection: socket.socket, header: str) -> ClientKind | None:
+    """None unless the other end is the same user, and wants to attach."""
     if not _is_same_user(connection):
-        return False
+        return None
     program = " ".join(getattr(sys, "argv", ()))[:200]
     greeting = Greeting(os.getpid(), header[:2000], program, own_version(), sys.executable)
     try:
         connection.settimeout(_ANSWER_SECONDS)
         data = json.dumps(dataclasses.asdict(greeting)).encode() + b"\n"
         connection.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
-        return connection.recv(1) == _ATTACH
-    except OSError:
-        return False
+        return ClientKind(connection.recv(1))
+    except (OSError, ValueError):
+        return None
 
 
-def waiting_jobs() -> list[Greeting]:
+def jobs(is_running: bool, only: int | None = None) -> list[Greeting]:
     found = []
-    names = (name.removesuffix(".socket") for name in os.listdir(private_folder()))
+    names = (name.removesuffix(_SUFFIXES[is_running]) for name in os.listdir(private_folder()))
     for pid in sorted(map(int, filter(str.isdecimal, names))):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            found.append(_call(connection, pid))
+            found += [_call(connection, pid, is_running)] if only in (None, pid) else []
     return found
 
 
-def attach(pid: int) -> socket.socket:
+def attach(pid: int, is_running: bool, kind: ClientKind) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        _call(connection, pid)
-        connection.sendall(_ATTACH)
+        _call(connection, pid, is_running)
+        connection.sendall(kind.value)
     except OSError:
         connection.close()
         raise
     return connection
 
 
-def _call(connection: socket.socket, pid: int) -> Greeting:
+def _call(connection: socket.socket, pid: int, is_running: bool) -> Greeting:
     connection.settimeout(_ANSWER_SECONDS)
-    with _address(_path(pid)) as address:
+    with _address(_path(pid, is_running)) as address:
         connection.connect(address)
     if not _is_same_user(connection):
         raise PermissionError("the job is another user's")
@@ -120,11 +130,11 @@ def _call(connection: socket.socket, pid: int) -> Greeting:
         texts = (printable(said[field.name]) for field in dataclasses.fields(Greeting)[1:])
         return Greeting(pid, *texts)
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise ConnectionError("it does not answer as a waiting job does") from None
+        raise ConnectionError("it does not answer as a job does") from None
 
 
-def _path(pid: int) -> str:
-    return os.path.join(private_folder(), f"{pid}.socket")
+def _path(pid: int, is_running: bool) -> str:
+    return os.path.join(private_folder(), f"{pid}{_SUFFIXES[is_running]}")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,31 @@
+"""Stops a running program wherever it is, at Ctrl-\\ or when `jaxtui attach` connects.
+
+`listener` hears the request, and `breaking_in` acts on it: `pause` halts the main thread, and
+`report` makes the stop. If compiled code holds that thread up, `running_call` finds the call and
+`endless_loop` replays it. Start with `breaking_in`.
+"""
+
+from types import ModuleType
+
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.import_hooks import when_imported
+
+FLAGS: dict[str, str] = {}
+
+
+def get_ready(is_launcher: bool) -> None:
+    from jaxtui.analyses.interrupts import listener
+
+    listener.start(takes_ignored_signal=is_launcher)
+    when_imported("jax", _note_calls)
+
+
+def _note_calls(_: ModuleType) -> None:
+    from jaxtui.jax_internals.needs import Part, problem_with
+
+    if not problem_with(Part.STOPS):  # The first stop says so.
+        with faults_reported("note the compiled calls"):
+            from jaxtui.jax_internals.hooks import recent_calls, waiting
+
+            waiting.install()
+            recent_calls.note_quick_calls()

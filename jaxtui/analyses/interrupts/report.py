@@ -1,0 +1,107 @@
+"""Makes the stop of a program that was interrupted, and shows it."""
+
+from dataclasses import replace
+from types import FrameType
+
+from jaxtui.analyses.interrupts import wording
+from jaxtui.analyses.interrupts.running_call import RunningCall, find_running_call, is_idle
+from jaxtui.base import progress
+from jaxtui.base.faults import faults_reported
+from jaxtui.base.live_frames import stack_from
+from jaxtui.base.threads import main_frame
+from jaxtui.capture.on_demand import break_in
+from jaxtui.capture.stack.callers import first_own, frame_as_it_is
+from jaxtui.engine.breakpoints import BREAKPOINTS
+from jaxtui.engine.resume import Resume
+from jaxtui.engine.triggers import STEP
+from jaxtui.inspection.workbench import on_workbench
+from jaxtui.jax_internals.hlo.module import holdups_in
+from jaxtui.jax_internals.stack.callback import CallbackOrigin, visible_frames
+from jaxtui.session.hit import CodeState, Hit
+from jaxtui.session.session import current_session
+from jaxtui.session.stepper import is_offered
+from jaxtui.stops.stop import Stop, StopKind
+
+_MID_LINE = "The program is in the middle of this line. `n` stops it at the next one."
+_COMPUTING = "Some arrays are still being computed. `n` waits for them."
+_TRY_STEP = "Under `jaxtui run --step`, this stop shows a while loop's test with its operands."
+
+
+def show_at_line(frame: FrameType) -> None:
+    """On the main thread, which is about to run this frame's line."""
+    with faults_reported("break in"):
+        _show(_with_threads(_stop_in(frame), False), CodeState.LIVE, CallbackOrigin(False, frame))
+
+
+def show_from_aside(is_in_c: bool) -> Resume | None:
+    """On another thread. `is_in_c` if the main thread has run no Python for a while."""
+    if (innermost := main_frame()) is None:
+        return None
+    stop, call = on_workbench(lambda: _stop_in(innermost)), None
+    with faults_reported("find the call that is running"):
+        call = find_running_call(innermost, is_in_c)
+    is_computing = bool(call) or not is_idle()
+    stop = replace(stop, notices=(_COMPUTING if is_computing else _MID_LINE,))
+    if call:
+        with faults_reported("describe the call that is running"):
+            stop = _with_call(stop, call)
+    origin = CallbackOrigin(False, None, is_beside_work=is_computing)
+    return _show(_with_threads(stop, True), CodeState.RETURNED, origin)
+
+
+def _show(stop: Stop, state: CodeState, origin: CallbackOrigin) -> Resume | None:
+    BREAKPOINTS.detached = False
+    hit = replace(Hit.of(stop, STEP, state, break_in=break_in), origin=origin)
+    departure = current_session().handle(hit)
+    return departure.resume if departure else None
+
+
+def _stop_in(innermost: FrameType) -> Stop:
+    live = visible_frames(innermost, filter_frames=True) or list(stack_from(innermost))
+    frames = tuple(map(frame_as_it_is, live))
+    return Stop(frames, reason="interrupted", kind=StopKind.INTERRUPTED, top=first_own(frames))
+
+
+def _with_threads(stop: Stop, is_stuck: bool) -> Stop:
+    threads = list(wording.about_threads())
+    told = wording.brief("Threads", threads) if is_stuck or threads[1:] else []
+    why = (*stop.why, "Threads", *(f"  {thread}" for thread in threads))
+    return replace(stop, notices=(*stop.notices, *told), why=why)
+
+
+def _with_call(stop: Stop, call: RunningCall) -> Stop:
+    function = call.function
+    holdups = holdups_in(executable) if (executable := function.executable) else []
+    sections = {
+        "Arguments (in `__arguments__`)": wording.about_arguments(call),
+        "Loops": wording.about_loops(holdups),
+        "Collectives": wording.about_collectives(holdups),
+    }
+    may_be_endless = any(one.kind == "while" and not one.steps for one in holdups)
+    verdict = _replay(call) if may_be_endless and is_offered.is_set() else []
+    notices, why = [wording.about_call(call), *verdict], [wording.about_call(call), *verdict]
+    for title, items in sections.items():
+        notices += wording.brief(title, items)
+        why += [title, *(f"  {item}" for item in items)] if items else []
+    names = function.argument_names or range(len(call.arguments))
+    frames = list(stop.frames)
+    shown = {**stop.place.locals, "__arguments__": dict(zip(names, call.arguments, strict=False))}
+    frames[stop.top] = replace(stop.place, locals=shown)
+    hints = (_TRY_STEP,) * (may_be_endless and not verdict)
+    return replace(stop, frames=tuple(frames), notices=tuple(notices), why=tuple(why), hints=hints)
+
+
+def _replay(call: RunningCall) -> list[str]:
+    from jaxtui.analyses.interrupts.endless_loop import find_endless_loop
+    from jaxtui.jax_internals.ir.nodes import Unreplayable
+    from jaxtui.replay.attempt import replaying
+
+    def replay() -> list[str]:
+        with progress.shown(f"replaying {call.function.name}"), replaying() as attempt:
+            if call.launch is None:
+                raise Unreplayable("it was launched before --step was on")
+            loop = find_endless_loop(call.launch.program(), call.launch.arguments)
+            return wording.about_endless(loop) if loop else ["In a replay, each loop has ended."]
+        return [f"It could not be replayed: {attempt.reason}."]
+
+    return on_workbench(replay)

@@ -1,0 +1,121 @@
+"""Finds the compiled call that a program is waiting for."""
+
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType, MethodType
+from typing import Any
+
+import jax
+
+from jaxtui.base.live_frames import locals_of, stack_from
+from jaxtui.base.value_stack import NOT_FOUND, call_in_progress
+from jaxtui.jax_internals import arrays, live_arrays
+from jaxtui.jax_internals.hooks import recent_calls
+from jaxtui.jax_internals.hooks.launch import Launch
+from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction, RecentCall
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.stops.arrays import Missing
+
+_NOT_KEPT = "not kept: only the call has it"
+_MAX_STEP_SECONDS, _MAX_QUEUE_SECONDS = 2.5, 10.0
+_QUEUE = 40
+
+
+@dataclass(frozen=True, eq=False)
+class RunningCall:
+    """A call that has been launched and has not finished."""
+
+    function: CompiledFunction
+    arguments: Sequence[Any]
+    """One for each of the function's. Some may be `Missing`."""
+    seconds: float
+    bound: str = ""
+    """It is "at least" or "at most" if the time of its launch is not known exactly."""
+    launch: Launch | None = None
+    """Under `--step`, which has copies of what was donated."""
+
+
+def is_idle() -> bool:
+    return next(live_arrays.unfinished_arrays(), None) is None
+
+
+def patience() -> tuple[float, float]:
+    """The seconds that it is worth waiting for the next line, and for the calls queued before it.
+
+    A loop whose steps come as regularly as ever is not stuck.
+    """
+    calls = [call for call in list(recent_calls.recent) if call.candidates[-1].is_users]
+    own = [call.began for call in calls if call.candidates[-1] is calls[-1].candidates[-1]][-6:]
+    if len(own) < 3:
+        return 0.0, 0.0
+    step = max(later - earlier for earlier, later in itertools.pairwise(own[1:]))
+    until_next = own[-1] + 1.25 * step + 0.05 - time.monotonic()
+    if until_next < 0 or step > _MAX_STEP_SECONDS:
+        return 0.0, 0.0
+    return until_next, min(until_next + _QUEUE * step, _MAX_QUEUE_SECONDS)
+
+
+def find_running_call(innermost: FrameType, is_in_c: bool) -> RunningCall | None:
+    """`is_in_c` if that frame's thread has run no Python for a while.
+
+    A device works through its calls in order, so the oldest that has not finished is running.
+    """
+    now, unfinished = time.monotonic(), list(live_arrays.unfinished_arrays())
+    calls = [call for call in list(recent_calls.recent) if call.candidates[-1].is_users]
+    latest = {call.candidates[-1]: call for call in calls}.values()
+    for call in calls:
+        if not call.has_returned or any(map(live_arrays.is_unfinished, _results_of(call))):
+            return _running(call, now, "", _launch_on(innermost, call))
+        # Its results were not kept, and earlier calls from its line may still be ahead of it.
+        if call.results is None and call in latest and any(_has_made(call, x) for x in unfinished):
+            launch = _launch_on(innermost, call)
+            return _running(call, now, "" if launch else "at least", launch)
+    inside = _call_in_c(innermost) if is_in_c else None
+    return _running(inside, now, "at most") if inside else None
+
+
+def _results_of(call: RecentCall) -> list[Any]:
+    return [arrays.bits_of(x) for x in jax.tree.leaves(call.results) if isinstance(x, jax.Array)]
+
+
+def _has_made(call: RecentCall, array: Any) -> bool:
+    kinds = (kind for function in call.candidates for kind in function.result_types)
+    has_its_type = any((kind.shape, kind.dtype) == (array.shape, array.dtype) for kind in kinds)
+    return has_its_type and call.site is not None and live_arrays.was_made_at(array, call.site)
+
+
+def _call_in_c(frame: FrameType) -> RecentCall | None:
+    """XLA runs a small program on the calling thread, and on a GPU any loop."""
+    if (found := call_in_progress(frame)) is None:
+        return None
+    function, args, kwargs = found
+    while isinstance(function, functools.partial | MethodType):
+        if isinstance(function, MethodType):
+            args, function = [function.__self__, *args], function.__func__
+        else:
+            args, kwargs = [*function.args, *args], function.keywords | kwargs
+            function = function.func
+    return recent_calls.call_of(function, frame, args, kwargs)
+
+
+def _running(call: RecentCall, now: float, bound: str, launch: Launch | None = None) -> RunningCall:
+    function, leaves = call.function_and_arguments()
+    kinds = function.argument_types
+    given = launch.given if launch else leaves or [NOT_FOUND] * len(kinds)
+    arguments = list(given)
+    for at, kind in enumerate(kinds):
+        if given[at] is NOT_FOUND:
+            arguments[at] = Missing(kind.shape, kind.dtype, _NOT_KEPT)
+    return RunningCall(function, arguments, now - call.began, bound, launch)
+
+
+def _launch_on(innermost: FrameType, call: RecentCall) -> Launch | None:
+    for frame in stack_from(innermost):
+        if is_hidden(frame.f_code.co_filename):
+            launch = locals_of(frame).get("launch")
+            if isinstance(launch, Launch) and launch.name == call.candidates[-1].name:
+                return launch
+    return None

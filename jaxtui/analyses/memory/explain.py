@@ -1,0 +1,81 @@
+"""Makes the stop for an error of device memory."""
+
+import itertools
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxtui.analyses.memory.failed_call import bytes_asked_for, failed_function, is_out_of_memory
+from jaxtui.base.text import size
+from jaxtui.capture.stack.callers import bare_frame, first_own
+from jaxtui.inspection.footprint import report
+from jaxtui.inspection.footprint.peak import Peak
+from jaxtui.inspection.footprint.remedies import remedies_for
+from jaxtui.jax_internals.hlo.buffers import Buffer
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.render.spans import plain
+from jaxtui.stops.stop import Frame, Stop, StopKind
+
+_MAX_WIDTH = 110
+_MORE = "`memory` has the rest."
+
+
+def explained(error: BaseException, stop: Stop) -> Stop:
+    if not is_out_of_memory(error):
+        return stop
+    function = failed_function(error)
+    peak = report.peak_of(function) if function else None
+    width = min(shutil.get_terminal_size((100, 24)).columns - 6, _MAX_WIDTH)
+    lines = report.call_lines(function, peak, width) if function else []
+    lines += report.alive_lines(stop.frames, width)
+    stop = replace(
+        stop,
+        kind=StopKind.OUT_OF_MEMORY,
+        reason="out of memory",
+        why=(*stop.why[:1], *(plain(line).rstrip() for line in lines)),
+    )
+    largest = peak.largest if peak else None
+    if peak and largest and largest.origin.line:
+        frames = _frames_to(largest, stop.frames)
+        notices = _about_call(peak, largest), *itertools.islice(remedies_for(peak), 1), _MORE
+        return replace(stop, frames=frames, top=first_own(frames), notices=notices)
+    asked = bytes_asked_for(error)
+    missing = (
+        f"The back end gives no figures by line for {function.name}"
+        if function
+        else "No compiled call that is known asks for that"
+    )
+    told = f"{missing}, so this is only the line at which the error came. {_MORE}"
+    first = (f"A device has no room for {size(asked)} more.",) if asked else stop.notices
+    return replace(stop, notices=(*first, told))
+
+
+def _about_call(peak: Peak, largest: Buffer) -> str:
+    origin, function = largest.origin, peak.function
+    array = f"{origin.type}, {size(largest.size)}"
+    if origin.is_exact:
+        maker = "The gradient of this line" if origin.is_backward else "This line"
+        made = f"{maker} makes the largest array at the peak: {array}."
+    else:
+        made = (
+            f"The largest array at the peak is {array}. The line is a guess: the compiler makes"
+            f" that array from {origin.made_from or 'a value'} here."
+        )
+    where = f" on each of {function.device_count} devices" * (function.device_count > 1)
+    return f"{made} A call of {function.name} needs {size(peak.needs.total)}{where}."
+
+
+def _frames_to(buffer: Buffer, raising: Sequence[Frame]) -> tuple[Frame, ...]:
+    """The call never ran, so its frames have no variables. They end where the real ones begin."""
+    real = [frame for frame in raising if not frame.library] or list(raising)
+    inside: list[Frame] = []
+    for place in (place for place in buffer.origin.places if not is_hidden(place.filename)):
+        same = [f for f in real if (f.filename, f.qualname) == (place.filename, place.qualname)]
+        if same:
+            outer = raising[raising.index(same[0]) :]
+            # An eager operation has only that frame, which may have moved on before it failed.
+            is_eager = all(frame.library for frame in inside)
+            first = replace(outer[0], lineno=place.lineno) if is_eager else outer[0]
+            return (*inside, first, *outer[1:])
+        inside.append(bare_frame(place))
+    return (*inside, *raising[raising.index(real[0]) :])

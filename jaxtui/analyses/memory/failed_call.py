@@ -1,0 +1,58 @@
+"""Finds the call that ran out of memory. The error may come later, when a result is read."""
+
+import contextlib
+import math
+import re
+
+import jax
+
+from jaxtui.base.text import error_text
+from jaxtui.jax_internals.hlo.buffers import NoFigures, needs_of
+from jaxtui.jax_internals.hooks import recent_calls
+from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction, bytes_of_type
+
+# XLA has no class for this error. These are its words, on a CPU, a GPU and a TPU.
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED: .*(memory|allocat)|Out of memory", re.I | re.S)
+_ASKED_FOR = re.compile(r"allocat\w+ (?:request for )?([\d.]+) ?(?:([KMGT])i?B?|bytes|B)\b")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_xlas = isinstance(error, jax.errors.JaxRuntimeError) or (
+        type(error) is ValueError and str(error).startswith("RESOURCE_EXHAUSTED")
+    )
+    return is_xlas and bool(_OUT_OF_MEMORY.search(error_text(error)))
+
+
+def bytes_asked_for(error: BaseException) -> int | None:
+    found = _ASKED_FOR.search(error_text(error))
+    return int(float(found[1]) * 1024 ** "_KMGT".index(found[2] or "_")) if found else None
+
+
+def failed_function(error: BaseException) -> CompiledFunction | None:
+    """That of the launch which raised it, or else the latest to ask for so many bytes."""
+    calls = list(recent_calls.recent)[::-1]
+    if raised := next((call for call in calls if call.error == id(error)), None):
+        return raised.candidates[-1]
+    if (asked := bytes_asked_for(error)) is None:
+        return None
+    called = [function for call in calls for function in reversed(call.candidates)]
+    known = [*called, *recent_calls.compiled_functions()]
+    # What reads a failed result fails too, and an eager operation's may be just as large.
+    matching = [function for function in dict.fromkeys(known) if _asks_for(function, asked)]
+    makers = (x for x in matching if not any(_is_about(kind, asked) for kind in x.argument_types))
+    return next(makers, next(iter(matching), None))
+
+
+def _asks_for(function: CompiledFunction, asked: int) -> bool:
+    if not function.executable:
+        return False
+    with contextlib.suppress(NoFigures):
+        if math.isclose(needs_of(function.executable).temporaries, asked, rel_tol=0.01):
+            return True
+    return any(_is_about(kind, asked, function.device_count) for kind in function.result_types)
+
+
+def _is_about(kind: object, asked: int, devices: int = 1) -> bool:
+    """An array may be split over some of its devices. The message may round."""
+    splits = (count for count in range(1, devices + 1) if devices % count == 0)
+    return any(math.isclose(bytes_of_type(kind) / count, asked, rel_tol=0.01) for count in splits)

@@ -1,0 +1,22 @@
+"""Stops at a call that compiles a function again, and says what has changed.
+
+Each compilation comes in through `watching`. `signature` notes what the call was given, `changes`
+compares that with the nearest earlier one, and `wording` says it. Start with `watching`.
+"""
+
+from collections.abc import Collection
+
+FLAGS = {"--recompiles": "stop where a function compiles again, and say what has changed"}
+REPLAYS = False
+
+
+def start(flags: Collection[str]) -> None:
+    from jaxtui.analyses.recompiles import watching
+
+    watching.start()
+
+
+def end() -> None:
+    from jaxtui.analyses.recompiles import watching
+
+    watching.end()

@@ -1,0 +1,134 @@
+"""Finds the differences between two signatures for which JAX compiles again."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxtui.analyses.recompiles.facts import ArrayType, Fact, FactKind
+from jaxtui.analyses.recompiles.signature import Signature
+
+
+class Cause(enum.StrEnum):
+    """Why a function compiles again."""
+
+    NEW_FUNCTION = "new function object"
+    SETTING = "setting"
+    STRUCTURE = "tree structure"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    WEAK_TYPE = "weak type"
+    COMMITMENT = "commitment"
+    SHARDING = "sharding"
+    STATIC_ARGUMENT = "static argument"
+    ATTRIBUTE = "Python attribute"
+    NEW_OBJECT = "new object"
+    UNKNOWN = "no change that jaxtui can see"
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference."""
+
+    cause: Cause
+    path: str = ""
+    old: str = ""
+    new: str = ""
+
+
+def changes_between(old: Signature, new: Signature, is_jaxs: bool) -> list[Change]:
+    """If the function `is_jaxs`, as that of an eager `scan` is, any change makes a new one."""
+    found = [*_in_settings(old, new), *_in_arguments(old, new)]
+    if old.function != new.function and not (is_jaxs and found):
+        found.insert(0, Change(Cause.NEW_FUNCTION))
+    return found or [Change(Cause.UNKNOWN)]
+
+
+def _in_settings(old: Signature, new: Signature) -> Iterator[Change]:
+    (old_key, before), (new_key, after) = old.settings, new.settings
+    for name, value in after.items() if old_key != new_key else ():
+        if before.get(name, value) != value:
+            yield Change(Cause.SETTING, name, before[name], value)
+
+
+def _in_arguments(old: Signature, new: Signature) -> list[Change]:
+    has_same_leaves = len(old.leaves) == len(new.leaves)
+    pairs = zip(old.leaves, new.leaves, strict=False)
+    leaves = [(name, a, b) for (_, a), (name, b) in pairs if a and b and a != b and has_same_leaves]
+    statics = list(_differences(old.statics, new.statics))
+    types = {(a, b) for _, a, b in leaves}
+    named: list[Change] = []
+    # A traced number is among no statics, but may have changed just as a static one has.
+    gone, come, traced = old.tokens - new.tokens, new.tokens - old.tokens, dict(new.leaves)
+    differences = _differences(old.arguments, new.arguments)
+    for path, a, b in sorted(differences, key=lambda x: (x[0] in traced, "." not in x[0])):
+        are_arrays = a.kind is b.kind is FactKind.ARRAY
+        if a.array and b.array and ((a.array, b.array) in types or (are_arrays and statics)):
+            named += _of_arrays(path, a.array, b.array)
+        elif statics and (_is_structure(a, b) or (gone[a.token] > 0 and come[b.token] > 0)):
+            gone[a.token], come[b.token] = gone[a.token] - 1, come[b.token] - 1
+            named.append(_of_statics(path, a, b))
+    # A library's own books change with what the user has changed.
+    named = [change for change in named if "._" not in change.path] or named
+    return named or [
+        *(change for path, a, b in leaves for change in _of_arrays(path, a, b)),
+        *(_of_statics(path, a, b) for path, a, b in statics),
+    ]
+
+
+def _differences(old: dict[str, Fact], new: dict[str, Fact]) -> Iterator[tuple[str, Fact, Fact]]:
+    """A part that has come or gone is told of at its container, which then has no token."""
+    odd: dict[str, str] = {}
+    for facts, others in ((old, new), (new, old)):
+        odd |= {p: f.parent for p, f in facts.items() if p not in others and _has(others, f.parent)}
+    reshaped: dict[str, list[str]] = {}
+    for path, parent in odd.items():
+        reshaped.setdefault(parent, []).append(path)
+    for path, paths in reshaped.items():
+        if not path or old[path].kind is new[path].kind:
+            texts = (_with_members(facts, path, paths) for facts in (old, new))
+            before, after = (Fact(FactKind.CONTAINER, text, None) for text in texts)
+            yield path or "the arguments", before, after
+    for path, fact in new.items():
+        earlier = old.get(path, fact)
+        is_told = path in reshaped and earlier.kind is fact.kind
+        if (earlier.token, earlier.array) != (fact.token, fact.array) and not is_told:
+            yield path, earlier, fact
+
+
+def _has(facts: dict[str, Fact], path: str) -> bool:
+    return not path or path in facts
+
+
+def _with_members(facts: dict[str, Fact], path: str, odd: list[str]) -> str:
+    text = facts[path].text if path else "a call"
+    own = [one.removeprefix(path) for one in odd if one in facts]
+    return f"{text} with {', '.join(own[:3])}{', …' * bool(own[3:])}" if own else text
+
+
+def _is_structure(old: Fact, new: Fact) -> bool:
+    kinds = {old.kind, new.kind}
+    return FactKind.CONTAINER in kinds or (FactKind.ARRAY in kinds and len(kinds) > 1)
+
+
+def _of_statics(path: str, old: Fact, new: Fact) -> Change:
+    if _is_structure(old, new):
+        return Change(Cause.STRUCTURE, path, old.text, new.text)
+    if old.kind is new.kind and old.text == new.text and new.kind is not FactKind.VALUE:
+        cause = Cause.NEW_FUNCTION if new.kind is FactKind.FUNCTION else Cause.NEW_OBJECT
+        return Change(cause, path, old.text, f"another {new.text}")
+    cause = Cause.ATTRIBUTE if "." in path else Cause.STATIC_ARGUMENT
+    return Change(cause, path, old.text, new.text)
+
+
+def _of_arrays(path: str, old: ArrayType, new: ArrayType) -> Iterator[Change]:
+    if old.shape != new.shape:
+        yield Change(Cause.SHAPE, path, old.label, new.label)
+    if old.dtype != new.dtype:
+        yield Change(Cause.DTYPE, path, old.label, new.label)
+    elif old.is_weak != new.is_weak:
+        yield Change(
+            Cause.WEAK_TYPE, path, *(f"{'weak ' * x.is_weak}{x.label}" for x in (old, new))
+        )
+    if old.placement != new.placement:
+        cause = Cause.SHARDING if old.placement and new.placement else Cause.COMMITMENT
+        yield Change(cause, path, *(x.placement or "not committed" for x in (old, new)))

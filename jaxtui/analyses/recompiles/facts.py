@@ -1,0 +1,170 @@
+"""Describes a value part by part, by path, in a way that keeps none of it alive."""
+
+import enum
+import itertools
+import weakref
+from collections.abc import Container
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxtui.base.objects import is_definition
+from jaxtui.base.text import counted, shorten
+from jaxtui.inspection.variables import libraries
+from jaxtui.inspection.variables.structure import (
+    ATOMS,
+    MAX_DEPTH,
+    Parts,
+    object_parts,
+    parts_of,
+    safe_repr,
+)
+from jaxtui.jax_internals import arrays
+from jaxtui.stops.arrays import type_label
+
+_MAX_FACTS = 200_000
+_TEXT_WIDTH = 60
+_serials: dict[int, int] = {}
+_next_serial = itertools.count()
+
+
+class ArrayType(NamedTuple):
+    """All that JAX compiles an array for."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    is_weak: bool
+    placement: str
+    """Empty if it is not committed to its devices."""
+
+    @property
+    def label(self) -> str:
+        return type_label(self.shape, self.dtype)
+
+
+class FactKind(enum.Enum):
+    """What stands at a path."""
+
+    ARRAY = enum.auto()
+    VALUE = enum.auto()
+    FUNCTION = enum.auto()
+    OBJECT = enum.auto()
+    """One that equals only itself."""
+    CONTAINER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Fact:
+    """One part of a value."""
+
+    kind: FactKind
+    text: str
+    token: object
+    """Equal for two parts that JAX takes for the same, if they are static."""
+    array: ArrayType | None = None
+    """A number has one too, since it may be traced."""
+    parent: str = ""
+
+
+def facts_of(roots: dict[str, Any], whole: Container[object] | None = None) -> dict[str, Fact]:
+    """An object that equals only itself is taken apart if `whole` is given, and lacks its token."""
+    found: dict[str, Fact] = {}
+    pending: list[tuple[str, str, Any, tuple[Any, ...]]] = [
+        (name, "", value, ()) for name, value in reversed(roots.items())
+    ]
+    while pending and len(found) < _MAX_FACTS:
+        path, parent, value, around = pending.pop()
+        if "nnx.Variable" in libraries.traits(value):
+            value = libraries.contents(value)
+        fact, parts = _fact(value, parent)
+        found[path] = fact
+        is_open = fact.kind is not FactKind.OBJECT or (
+            whole is not None and fact.token not in whole
+        )
+        is_cycle = any(value is outer for outer in around)
+        if parts and is_open and not is_cycle and len(around) < MAX_DEPTH:
+            steps = reversed(list(enumerate(parts.values)))
+            pending += [(path + parts.step(at), path, x, (*around, value)) for at, x in steps]
+    return found
+
+
+def array_type(value: Any) -> ArrayType | None:
+    if type(value) in (bool, int, float, complex):
+        dtype = jax.dtypes.canonicalize_dtype(type(value))
+        return ArrayType((), str(dtype), type(value) is not bool, "")
+    if not arrays.is_array(value):
+        return None
+    dtype = value.dtype
+    if isinstance(value, np.ndarray | np.generic):
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+    is_placed = not arrays.is_tracer(value) and getattr(value, "committed", False)
+    is_weak = bool(getattr(value, "weak_type", False))
+    return ArrayType(
+        tuple(value.shape), str(dtype), is_weak, _placement(value) if is_placed else ""
+    )
+
+
+def identity_of(value: Any) -> object:
+    """An address alone may be that of another object by the next call."""
+    if id(value) not in _serials:
+        try:
+            weakref.finalize(value, _serials.pop, id(value), None).atexit = False
+        except TypeError:
+            return type(value), id(value)
+        _serials[id(value)] = next(_next_serial)
+    return "object", _serials[id(value)]
+
+
+def _fact(value: Any, parent: str) -> tuple[Fact, Parts | None]:
+    kind, array = type(value), array_type(value)
+    if array and kind not in ATOMS:
+        is_number = isinstance(value, np.generic)  # It can be static.
+        text, token = (safe_repr(value),) * 2 if is_number else (array.label, array)
+        return Fact(
+            FactKind.VALUE if is_number else FactKind.ARRAY, text, token, array, parent
+        ), None
+    parts = _parts(value)
+    has_own_equality = kind in ATOMS or kind.__eq__ is not object.__eq__  # type: ignore[comparison-overlap]
+    if not (has_own_equality or isinstance(value, enum.Enum | type)):
+        is_function = is_definition(value) or (callable(value) and not parts)
+        name = getattr(value, "__name__", kind.__name__) if is_function else kind.__name__
+        which = FactKind.FUNCTION if is_function else FactKind.OBJECT
+        return Fact(which, str(name), identity_of(value), None, parent), parts
+    if parts is None:
+        text = safe_repr(value)
+        return Fact(FactKind.VALUE, shorten(text, _TEXT_WIDTH), (kind, text), array, parent), None
+    text = kind.__name__ if parts.attributes else f"{kind.__name__} of {len(parts.values)}"
+    return Fact(FactKind.CONTAINER, text, kind, None, parent), parts
+
+
+def _parts(value: Any) -> Parts | None:
+    """As they are stored, since a pytree's children leave out what is static."""
+    if type(value) in ATOMS:
+        return None
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        members = [value.node_data(), *value.children()]
+        return Parts(range(len(members)), members, list)
+    if isinstance(value, MethodType):
+        return Parts(("__self__", "__func__"), (value.__self__, value.__func__), list, True)
+    if isinstance(value, dict | list | tuple):
+        return parts_of(value)
+    return object_parts(value) or parts_of(value)
+
+
+def _placement(array: Any) -> str:
+    sharding = array.sharding
+    devices = sorted(sharding.device_set, key=lambda device: device.id)
+    where = f"{devices[0].platform}:{devices[0].id}"
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        mesh = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+        spec = f"P({', '.join(map(repr, _trimmed(sharding.spec)))})"
+        return f"{spec} on the mesh ({mesh}){f' from {where}' * bool(devices[0].id)}"
+    return f"on {where}" if len(devices) == 1 else f"on {counted(len(devices), 'device')}"
+
+
+def _trimmed(spec: Any) -> list[Any]:
+    """P("x") and P("x", None) are one sharding."""
+    return list(itertools.dropwhile(lambda axis: axis is None, list(spec)[::-1]))[::-1]

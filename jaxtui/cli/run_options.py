@@ -1,0 +1,106 @@
+"""Starts what the options of `jaxtui run` ask for: before the program runs, or later at a stop."""
+
+import contextlib
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+
+from jaxtui import analyses
+from jaxtui.base.import_hooks import when_imported
+from jaxtui.base.settings import ui_mode
+
+_OWN = {
+    "--step": "let n, s, r, until and back step through compiled code",
+    "--layers": "record each module's output and its gradient",
+}
+_NEED_NEW_TRACES = ("--layers", "--checks")
+
+
+def summaries() -> dict[str, str]:
+    return {flag: text for one in _analyses() for flag, text in one.FLAGS.items()} | _OWN
+
+
+def choices() -> dict[str, Sequence[str]]:
+    """For the options that take a value."""
+    return {flag: x for one in _analyses() for flag, x in getattr(one, "CHOICES", {}).items()}
+
+
+def get_ready(is_launcher: bool) -> None:
+    """Do what needs no option. It `is_launcher` if the program has not begun."""
+    from jaxtui.capture.install import install
+    from jaxtui.engine import switches
+
+    install()
+    if switches.offered or ui_mode() == "off":
+        return
+    for flag in [flag for flag in summaries() if flag not in choices()]:
+        switches.offered[flag] = functools.partial(_start_at_a_stop, flag)
+    for analysis in _analyses():
+        if hasattr(analysis, "get_ready"):
+            analysis.get_ready(is_launcher)
+
+
+def start(flags: Mapping[str, object]) -> None:
+    from jaxtui.engine import switches
+
+    switches.given.update(flags)
+    _start(flags)
+
+
+def _start(flags: Mapping[str, object]) -> None:
+    from jaxtui.capture.layers.hooks import record_everywhere
+
+    if "--layers" in flags:
+        record_everywhere()
+    if flags.keys() - {"--layers"}:
+        when_imported("jax", lambda _: _start_analyses(flags))
+
+
+def _start_analyses(flags: Mapping[str, object]) -> None:
+    from jaxtui.jax_internals.needs import Part, works
+
+    if not works(Part.REPLAYS):
+        return
+    from jaxtui.replay.compiled_steps import offer_steps
+
+    asked = {one: {k: x for k, x in flags.items() if k in one.FLAGS} for one in _analyses()}
+    if "--step" in flags or any(x and getattr(one, "REPLAYS", True) for one, x in asked.items()):
+        offer_steps()
+    for analysis, own in asked.items():
+        if own:
+            analysis.start(own)
+
+
+def _start_at_a_stop(flag: str) -> Callable[[], None]:
+    """Return what takes it back."""
+    from jaxtui.engine.errors import CommandError
+    from jaxtui.jax_internals.needs import Part, problem_with
+
+    if problem := problem_with(Part.REPLAYS):
+        raise CommandError(problem)
+    from jaxtui.capture.layers.hooks import record_no_more
+    from jaxtui.jax_internals.hooks import cache_keys, launch_hook
+    from jaxtui.session.stepper import is_offered
+
+    undo = contextlib.ExitStack()
+    undo.callback(launch_hook.restorer())
+    if flag == "--layers":
+        undo.callback(record_no_more)
+    if not is_offered.is_set():
+        undo.callback(is_offered.clear)
+    for analysis in _analyses():
+        if flag in analysis.FLAGS and hasattr(analysis, "end"):
+            undo.callback(analysis.end)
+    _start({flag: True})
+    if flag in _NEED_NEW_TRACES:
+        cache_keys.retrace_from_now_on()
+    else:
+        cache_keys.leave_the_fast_path()
+    return undo.close
+
+
+def _analyses() -> list[ModuleType]:
+    folders = pkgutil.iter_modules(analyses.__path__, f"{analyses.__name__}.")
+    return [importlib.import_module(folder.name) for folder in folders]

@@ -1,0 +1,53 @@
+"""The arrays that are alive on each device, and the variables that hold them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtui.base.objects import is_definition
+from jaxtui.base.text import counted
+from jaxtui.inspection.variables.structure import arrays_in
+from jaxtui.jax_internals.arrays import bits_of
+from jaxtui.jax_internals.live_arrays import LiveArray, live_arrays
+from jaxtui.render.bars import Amount
+from jaxtui.stops.arrays import type_label
+from jaxtui.stops.stop import Frame
+
+
+def by_device() -> dict[Any, list[LiveArray]]:
+    found: defaultdict[Any, list[LiveArray]] = defaultdict(list)
+    for one in live_arrays():
+        for device in one.devices:
+            found[device].append(one)
+    return dict(sorted(found.items(), key=lambda item: item[0].id))
+
+
+def by_variable(alive: Sequence[LiveArray], frames: Sequence[Frame]) -> list[Amount]:
+    """An array counts for the outermost variable that holds it. The rest go by their types."""
+    left = {id(one.array): one for one in alive}
+    amounts = []
+    for name, value, where in _variables(frames):
+        identities = (id(bits_of(x)) for x in arrays_in(value) if hasattr(x, "sharding"))
+        if held := [left.pop(identity) for identity in identities if identity in left]:
+            kind = _type_of(held[0]) if len(held) == 1 else counted(len(held), "array")
+            amounts.append(Amount(sum(one.size for one in held), name, kind, where))
+    for (kind, size), count in Counter((_type_of(x), x.size) for x in left.values()).items():
+        label = f"{count} × {kind}" if count > 1 else kind
+        amounts.append(Amount(count * size, "(unnamed)", label, "in no variable of these frames"))
+    return sorted(amounts, key=lambda amount: -amount.size)
+
+
+def _variables(frames: Sequence[Frame]) -> list[tuple[str, Any, str]]:
+    own = [frame for frame in reversed(frames) if not frame.library]
+    found = [(k, x, f"in {f.function}") for f in own for k, x in f.variables.items()]
+    for names in {id(frame.globals): frame.globals for frame in own}.values():
+        found += [
+            (name, value, "a global")
+            for name, value in list(names.items())
+            if not (str(name).startswith("__") or is_definition(value))
+        ]
+    return found
+
+
+def _type_of(one: LiveArray) -> str:
+    return type_label(one.array.shape, one.array.dtype)

@@ -1,0 +1,82 @@
+"""What one compiled call holds at its peak, by line and by argument."""
+
+import linecache
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from jaxtui.base.text import counted
+from jaxtui.jax_internals.hlo.buffers import (
+    Buffer,
+    BufferKind,
+    alive_at_peak,
+    buffers_of,
+    needs_of,
+)
+from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction
+from jaxtui.render.bars import Amount
+
+GUESS = "≈"
+_SMALL_CONSTANT = 1024
+
+
+class Peak:
+    """Of one call on one of its devices. Making one may raise NoFigures."""
+
+    def __init__(self, function: CompiledFunction) -> None:
+        self.function = function
+        self.needs = needs_of(executable := function.executable)
+        self.buffers = buffers_of(executable)
+        self.alive = alive_at_peak(self.buffers)
+        self.kept = [buffer for buffer in self.buffers if buffer.is_kept]
+
+    @property
+    def largest(self) -> Buffer | None:
+        """Of those that the call makes. Among equals, one whose line is certain."""
+        made = (x for x in self.alive if x.kind in (BufferKind.RESULT, BufferKind.TEMPORARY))
+        return max(made, key=lambda x: (x.size, x.origin.is_exact, -x.span[0]), default=None)
+
+
+def by_origin(buffers: Iterable[Buffer]) -> list[Amount]:
+    """The largest first."""
+    groups: defaultdict[tuple[str, str], list[Buffer]] = defaultdict(list)
+    for buffer in buffers:
+        if buffer.kind is not BufferKind.CONSTANT or buffer.size >= _SMALL_CONSTANT:
+            groups[_labels(buffer)].append(buffer)
+    amounts = (
+        Amount(sum(x.size for x in group), name, _types(group), detail)
+        for (name, detail), group in groups.items()
+    )
+    return sorted(amounts, key=lambda amount: -amount.size)
+
+
+def variable_of(argument: Buffer) -> str:
+    """`state` for `state['w']`. Of `*args`, the position belongs to the name."""
+    found = re.match(r"(args|kwargs)\[[^\]]*\]|\w+", argument.origin.argument)
+    return found[0] if found else "an argument"
+
+
+def place_of(buffer: Buffer) -> str:
+    line = buffer.origin.line
+    return f"{os.path.basename(line.filename)}:{line.lineno}" if line else "the compiler's own"
+
+
+def _labels(buffer: Buffer) -> tuple[str, str]:
+    if buffer.kind is BufferKind.ARGUMENT:
+        return variable_of(buffer), "argument, donated" if buffer.is_donated else "argument"
+    if buffer.kind is BufferKind.CONSTANT:
+        return "constants", "in the program itself"
+    origin = buffer.origin
+    if not (line := origin.line):
+        return place_of(buffer), ""
+    text = linecache.getline(line.filename, line.lineno).strip()
+    name = place_of(buffer) if origin.is_exact else f"{GUESS} {place_of(buffer)}"
+    return name, f"gradient of: {text}" if origin.is_backward else text
+
+
+def _types(group: list[Buffer]) -> str:
+    kind = max(group, key=lambda buffer: buffer.size).origin.type
+    count = Counter(buffer.origin.type for buffer in group)[kind]
+    first = f"{count} × {kind}" if count > 1 else kind
+    return f"{first} +{counted(len(group) - count, 'other')}" if count < len(group) else first

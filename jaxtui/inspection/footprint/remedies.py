@@ -1,0 +1,74 @@
+"""The usual ways to need less memory, each only where a call's peak says that it would help."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from jaxtui.base.text import size
+from jaxtui.inspection.footprint.peak import Peak, by_origin, place_of, variable_of
+from jaxtui.jax_internals.hlo.buffers import Buffer, BufferKind
+from jaxtui.stops.arrays import type_label
+
+_WORTH_SAYING = 0.2
+"""Of the call's total."""
+
+
+def remedies_for(peak: Peak) -> Iterator[str]:
+    least = _WORTH_SAYING * peak.needs.total
+    largest = peak.largest
+    if largest and largest.size >= least and not largest.is_kept:
+        is_needed = largest.kind is BufferKind.RESULT
+        fix = "return less" if is_needed else "`jax.lax.map(f, xs, batch_size=...)` does that"
+        yield (
+            f"Chunks: the {largest.origin.type} of {place_of(largest)} takes {size(largest.size)}."
+            f" Compute it a part at a time; {fix}."
+        )
+    if (kept := _total(peak.kept)) >= least:
+        yield (
+            f"Remat: {size(kept)} is kept for the backward pass, most of it by"
+            f" {by_origin(peak.kept)[0].name}. `jax.checkpoint` around each layer, or around the"
+            " body of a scan, computes it again instead."
+        )
+    if (saved := _total(donatable := _donatable(peak))) >= least / 2:
+        names = ", ".join(dict.fromkeys(map(variable_of, donatable)))
+        yield (
+            f"Donation: the results have the types of {names}. If they take the place of those,"
+            f" `donate_argnames` saves up to {size(saved)}."
+        )
+    if (constants := _total(_of_kind(peak, BufferKind.CONSTANT))) >= least:
+        yield f"Arguments: {size(constants)} is compiled into the program. Pass those arrays in."
+    if (count := peak.function.device_count) == 1 and jax.device_count() > 1:
+        yield f"Sharding: it runs on one of {jax.device_count()} devices. A mesh can spread it."
+    elif count > 1 and (whole := _total(unsplit := _unsplit(peak))) >= least:
+        names = ", ".join(dict.fromkeys(map(variable_of, unsplit)))
+        yield (
+            f"Sharding: each of {count} devices holds all of {names}, {size(whole)}."
+            " A sharding that names a mesh axis would split that."
+        )
+
+
+def _donatable(peak: Peak) -> list[Buffer]:
+    results = Counter(x.size for x in _of_kind(peak, BufferKind.RESULT))
+    found = []
+    for argument in _of_kind(peak, BufferKind.ARGUMENT):
+        if not argument.is_donated and results[argument.size] > 0:
+            results[argument.size] -= 1
+            found.append(argument)
+    return found
+
+
+def _unsplit(peak: Peak) -> list[Buffer]:
+    function = peak.function
+    pairs = zip(function.argument_names, function.argument_types, strict=True)
+    whole = {(name, type_label(kind.shape, kind.dtype)) for name, kind in pairs}
+    arguments = _of_kind(peak, BufferKind.ARGUMENT)
+    return [x for x in arguments if (x.origin.argument, x.origin.type) in whole]
+
+
+def _of_kind(peak: Peak, kind: BufferKind) -> list[Buffer]:
+    return [buffer for buffer in peak.buffers if buffer.kind is kind]
+
+
+def _total(buffers: Sequence[Buffer]) -> int:
+    return sum(buffer.size for buffer in buffers)

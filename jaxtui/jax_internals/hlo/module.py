@@ -1,0 +1,166 @@
+"""The instructions of an executable, and the lines that they come from.
+
+The field numbers are those of XLA's hlo.proto and xla_data.proto, which never change their meaning.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtui.jax_internals.hlo.wire import Message
+from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.stops.source import is_library
+
+_TYPES = {
+    1: "bool", 2: "i8", 3: "i16", 4: "i32", 5: "i64", 6: "u8", 7: "u16", 8: "u32", 9: "u64",
+    10: "f16", 11: "f32", 12: "f64", 15: "c64", 16: "bf16", 18: "c128", 19: "f8e5m2",
+    20: "f8e4m3fn", 21: "i4", 22: "u4",
+}  # fmt: skip
+_COLLECTIVES = (
+    "all-reduce", "all-gather", "all-to-all", "ragged-all-to-all", "reduce-scatter",
+    "collective-permute", "collective-broadcast",
+)  # fmt: skip
+_LOCAL_ID = (1 << 32) - 1
+"""Newer versions put the computation's number above these bits, but not everywhere."""
+
+
+class Instruction:
+    """One of a `Computation`."""
+
+    def __init__(self, message: Message, module: "CompiledModule") -> None:
+        self._message, self._module = message, module
+        self.opcode, self.id = message.text(2), message.number(35)
+        self.parameter_number, self.tuple_index = message.number(9), message.number(13)
+        self.operands: list[Instruction] = []
+
+    @property
+    def operand_ids(self) -> list[int]:
+        return self._message.numbers(36)
+
+    @property
+    def bodies(self) -> list["HloComputation"]:
+        """A `while` has its body and then its test."""
+        return [self._module.computation(number) for number in self._message.numbers(38)]
+
+    @functools.cached_property
+    def scopes(self) -> str:
+        """As in "jit(step)/transpose(jvp())/mul". A parameter has its argument's path here."""
+        return self._metadata.text(2)
+
+    @property
+    def is_backward(self) -> bool:
+        return "transpose(" in self.scopes
+
+    @functools.cached_property
+    def places(self) -> tuple[SourceLine, ...]:
+        """Innermost first. The compiler's own instructions have none."""
+        if frame := self._metadata.number(15):
+            return self._module.places_of(frame)
+        filename = self._metadata.text(3)
+        return (SourceLine(filename, self._metadata.number(4), ""),) if filename else ()
+
+    @property
+    def trip_count(self) -> int | None:
+        found = re.search(r'"known_trip_count":\{"n":"(\d+)"', self._message.text(43))
+        return int(found[1]) if found else None
+
+    def type_at(self, index: Sequence[int] = ()) -> str:
+        """Of its result, or of a part of that tuple, as in f32[8,8]."""
+        shape = self._message.message(3)
+        for position in index:
+            shape = shape.messages(4)[position]
+        return f"{_TYPES.get(shape.number(2), '')}[{','.join(map(str, shape.numbers(3)))}]"
+
+    @property
+    def element_count(self) -> int:
+        return math.prod(self._message.message(3).numbers(3))
+
+    @functools.cached_property
+    def _metadata(self) -> Message:
+        return self._message.message(7)
+
+
+class HloComputation:
+    """The program, or the body of a loop, a branch or a fusion."""
+
+    def __init__(self, message: Message, order: Sequence[int], module: "CompiledModule") -> None:
+        listed = [Instruction(one, module) for one in message.messages(2)]
+        by_id = {one.id & _LOCAL_ID: one for one in listed}
+        for one in listed:
+            one.operands = [by_id[number & _LOCAL_ID] for number in one.operand_ids]
+        self.root = by_id[message.number(6) & _LOCAL_ID]
+        self.instructions = [by_id[number & _LOCAL_ID] for number in order] or listed
+        """In the order in which they run."""
+
+
+class CompiledModule:
+    """All that XLA has compiled for one executable. Its parts are read when they are needed."""
+
+    def __init__(self, executable: Any) -> None:
+        self._message = Message(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+        self._messages = {one.number(5): one for one in self._message.messages(3)}
+        self._computations: dict[int, HloComputation] = {}
+        schedules = self._message.message(7).messages(1)
+        self._orders = {one.number(1): one.message(2) for one in schedules}
+        index = self._message.message(17)
+        self._files, self._functions = index.texts(1), index.texts(2)
+        self._locations, self._frames = index.messages(3), index.messages(4)
+
+    @property
+    def entry(self) -> HloComputation:
+        return self.computation(self._message.number(6))
+
+    def computation(self, number: int) -> HloComputation:
+        if number not in self._computations:
+            order = self._orders[number].numbers(1) if number in self._orders else ()
+            self._computations[number] = HloComputation(self._messages[number], order, self)
+        return self._computations[number]
+
+    def with_opcode(self, opcodes: Sequence[str]) -> Iterator[Instruction]:
+        """Their operands are not filled in. An asynchronous one counts by its start."""
+        pattern = re.compile("|".join(opcodes).encode())
+        for message in self._messages.values():
+            found = (Instruction(one, self) for one in message.messages_with(2, pattern))
+            yield from (one for one in found if one.opcode.removesuffix("-start") in opcodes)
+
+    def places_of(self, frame: int) -> tuple[SourceLine, ...]:
+        """The tables count from 1."""
+        places, seen = [], set()
+        while frame and frame not in seen:
+            seen.add(frame)
+            location = self._locations[self._frames[frame - 1].number(1) - 1]
+            filename = self._files[location.number(1) - 1]
+            function = self._functions[location.number(2) - 1]
+            places.append(SourceLine(filename, location.number(3), function))
+            frame = self._frames[frame - 1].number(2)
+        return tuple(places)
+
+
+@dataclass(frozen=True)
+class Holdup:
+    """A part of a program that may keep it from ending."""
+
+    kind: str
+    """The name of a collective, or "while" for any loop."""
+    line: SourceLine | None
+    steps: int | None
+
+
+def holdups_in(executable: Any) -> list[Holdup]:
+    found = CompiledModule(executable).with_opcode(("while", *_COLLECTIVES))
+    return [
+        Holdup(one.opcode.removesuffix("-start"), users_line(one.places), one.trip_count)
+        for one in found
+        # The compiler also makes loops of its own, for a scatter say.
+        if one.opcode != "while" or one.scopes.endswith("while")
+    ]
+
+
+def users_line(places: Sequence[SourceLine]) -> SourceLine | None:
+    """The innermost in the user's code; failing that, the innermost outside JAX."""
+    outside = [place for place in places if not is_hidden(place.filename)]
+    return next((p for p in outside if not is_library(p.filename)), next(iter(outside), None))

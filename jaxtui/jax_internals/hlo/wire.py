@@ -1,0 +1,63 @@
+"""Reads a protocol buffer by its field numbers. jaxlib hands out XLA's, and ships no schema."""
+
+from collections import defaultdict
+from typing import Any
+
+_VARINT, _FIXED_64, _SIZED = 0, 1, 2
+
+
+class Message:
+    """An absent field is zero or empty."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._fields: defaultdict[int, list[Any]] = defaultdict(list)
+        view, at = memoryview(data), 0
+        while at < len(view):
+            key, at = _varint(view, at)
+            value: int | memoryview
+            if key & 7 == _VARINT:
+                value, at = _varint(view, at)
+            else:
+                fixed = 8 if key & 7 == _FIXED_64 else 4
+                length, at = _varint(view, at) if key & 7 == _SIZED else (fixed, at)
+                value, at = view[at : at + length], at + length
+            self._fields[key >> 3].append(value)
+
+    def number(self, field: int) -> int:
+        return next(iter(self.numbers(field)), 0)
+
+    def numbers(self, field: int) -> list[int]:
+        found = []
+        for value in self._fields.get(field, ()):
+            if isinstance(value, int):
+                found.append(value)
+                continue
+            at = 0
+            while at < len(value):
+                number, at = _varint(value, at)
+                found.append(number)
+        return found
+
+    def text(self, field: int) -> str:
+        return "".join(self.texts(field))
+
+    def texts(self, field: int) -> list[str]:
+        return [str(value, "utf-8", "replace") for value in self._fields.get(field, ())]
+
+    def message(self, field: int) -> "Message":
+        return Message(self._fields.get(field, [b""])[0])
+
+    def messages(self, field: int) -> list["Message"]:
+        return [Message(value) for value in self._fields.get(field, ())]
+
+    def messages_with(self, field: int, wanted: Any) -> list["Message"]:
+        """Only those in whose bytes this pattern is found, which spares reading the rest."""
+        return [Message(value) for value in self._fields.get(field, ()) if wanted.search(value)]
+
+
+def _varint(view: memoryview, at: int) -> tuple[int, int]:
+    number = shift = 0
+    while view[at] & 128:
+        number |= (view[at] & 127) << shift
+        at, shift = at + 1, shift + 7
+    return number | view[at] << shift, at + 1

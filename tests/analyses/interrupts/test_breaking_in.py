@@ -1,0 +1,176 @@
+"""Ctrl-\\ and `jaxtui attach`, in real processes and on real pseudo-terminals."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import jaxtui
+from tests.support.programs import RUN, TIMEOUT
+
+TRAINING = """
+update = lambda state, x: {"w": state["w"] + jnp.sqrt(x), "n": state["n"] + 1}
+step = jax.jit(update, donate_argnums=0)
+def scale(x):
+    return x * 1.0
+state, count = {"w": jnp.zeros(3), "n": jnp.int32(0)}, 0
+while not os.path.exists("done"):
+    state, count = step(state, scale(-1.0 if os.path.exists("bad") else 1.0)), count + 1
+    if count == 5:
+        print("ready", flush=True)
+print("finished", int(state["n"]) == count)
+"""
+ENDLESS = """
+@jax.jit
+def solve(matrix, tol):
+    def is_far(x):
+        return jnp.abs(matrix @ x - 1).max() > tol
+    return jax.lax.while_loop(is_far, lambda x: x + 0.25 * (1 - matrix @ x), matrix[0])
+matrix = 2 * jnp.eye({size})
+for _ in range({warm}):
+    solve(matrix, 0.5).block_until_ready()
+threading.Thread(target=threading.Event().wait, name="loader", daemon=True).start()
+"""
+# The main thread holds the interpreter until it is inside the call.
+SIGNAL_SOON = """
+sys.setswitchinterval(1)
+def signal_once_stuck(main=threading.get_ident()):
+    while not started or sys._current_frames()[main].f_code.co_name not in STUCK_IN:
+        time.sleep(0.01)
+    sys.setswitchinterval(0.005)
+    os.kill(os.getpid(), signal.SIGQUIT)
+started, STUCK_IN = [], ("<module>", "__call__", "_value", "wait_until_ready")
+threading.Thread(target=signal_once_stuck, daemon=True).start()
+started.append(1)
+"""
+
+
+def submit(programs, *flags, env=None):
+    job = programs.submit(under=[*RUN[1:], *flags], env=env)
+    job.wait_for("ready")
+    return job
+
+
+def finish(programs, job):
+    (programs.folder / "done").touch()
+    return job.finish()
+
+
+def test_ctrl_backslash_opens_the_app_and_the_program_goes_on(programs):
+    terminal = programs.in_terminal(TRAINING, command="python -m jaxtui run program.py")
+    terminal.wait_for("ready")
+    terminal.type("\x1c")
+    terminal.wait_for("interrupted", in_app=True)
+    terminal.type("p int(state['n']) == count, 40 + 2\r")
+    terminal.wait_for("(True, 42)")
+    (programs.folder / "done").touch()
+    terminal.type("c\r")
+    assert terminal.wait_for_status() == 0 and "finished True" in terminal.text
+    assert terminal.is_restored
+
+
+def test_attach_sets_a_breakpoint_and_an_option_and_detach_takes_them_back(programs):
+    programs.write(TRAINING)
+    job = submit(programs)
+    pid = job.process.pid
+    assert f"{pid}  program.py  running" in programs.jaxtui("attach").stdout
+    typed = ["b scale", "enable --nans", "c", "p __return__ + 41", "detach"]
+    said = programs.jaxtui("attach", pid, typed=typed).stdout
+    assert ": interrupted" in said and "--nans is on" in said and "42.0" in said
+    (programs.folder / "bad").touch()
+    terminal = programs.in_terminal(command=f"python -m jaxtui attach {pid}")
+    terminal.wait_for("interrupted", in_app=True)
+    terminal.type(":detach\r")
+    assert terminal.wait_for_status() == 0 and "runs on as it was" in terminal.text
+    assert finish(programs, job) == "ready\nfinished True\n" and programs.dumps == []
+    assert os.listdir(programs.folder / "sockets") in ([], ["terminals"])
+
+
+def test_an_option_stays_on_for_the_job_if_the_visitor_only_leaves(programs):
+    programs.write("import jaxtui; jaxtui.install()\n", TRAINING)
+    job = programs.submit()
+    job.wait_for("ready")
+    said = programs.jaxtui("attach", job.process.pid, typed=["enable --no", "enable nans"]).stdout
+    assert "There is no option --no. There are" in said
+    (programs.folder / "bad").touch()
+    job.wait_for("NaN from sqrt")
+    assert finish(programs, job).endswith("finished True\n")
+
+
+def test_with_no_terminal_the_signal_saves_a_dump(programs):
+    programs.write(TRAINING)
+    job = submit(programs)
+    job.process.send_signal(signal.SIGQUIT)
+    job.wait_for("saved this stop")
+    assert finish(programs, job).endswith("finished True\n")
+    stop = jaxtui.load(*programs.dumps)
+    main = stop.frames[-1].locals
+    assert stop.reason == "interrupted" and main["state"]["n"] == main["count"]
+
+
+@pytest.mark.parametrize(
+    ("size", "warm"), [(2, 0), (2, 3), (300, 3)], ids=["first", "on its thread", "queued"]
+)
+def test_a_loop_that_never_ends(programs, size, warm):
+    programs.write(
+        ENDLESS.format(size=size, warm=warm), SIGNAL_SOON, "print(solve(matrix, tol=-1.0))"
+    )
+    run = programs.jaxtui("run", "program.py", typed=["p __arguments__['matrix'][0, 0] * 21", "q"])
+    assert "in <module>: interrupted" in run.stdout and run.returncode == 0
+    for text in (
+        "The compiled call solve has been running for",
+        f"matrix = f32[{size},{size}]; tol = -1.0",
+        "a while loop at program.py:7",
+        "loader at",
+        "Array(42.",
+    ):
+        assert text in run.stdout
+
+
+def test_under_step_the_test_of_that_loop_has_its_operands(programs):
+    programs.write(ENDLESS.format(size=2, warm=3), SIGNAL_SOON, "print(solve(matrix, -1.0))")
+    said = programs.jaxtui("run", "--step", "program.py", typed=["q"]).stdout
+    assert "It never will" in said and "Its test at program.py:6 in is_far" in said
+    assert "iteration 0: 3 > -1 is true" in said
+
+
+def test_n_waits_for_the_next_line_of_a_program_that_is_held_up(programs):
+    programs.write(SIGNAL_SOON, "time.sleep(3)\nafter = 1\nprint('end')")
+    said = programs.jaxtui("run", "program.py", typed=["n", "n", "p after + 41", "c"]).stdout
+    assert "in the middle of this line" in said and "-> 13  after = 1" in said
+    assert "42\n" in said and said.endswith("end\n")
+
+
+def test_the_programs_own_handler_and_ctrl_c_stay(programs):
+    programs.write("""
+        print(signal.getsignal(signal.SIGQUIT).name, len(threading.enumerate()))
+        signal.signal(signal.SIGQUIT, lambda *_: print("mine", flush=True))
+        signal.raise_signal(signal.SIGQUIT)
+        signal.raise_signal(signal.SIGINT)
+    """)
+    reset = "import signal; signal.signal(3, 0); import jaxtui.cli; jaxtui.cli.main()"
+    said = programs.run(command=[sys.executable, "-c", reset, "run", "program.py"]).stdout
+    assert said.startswith("SIG_DFL 1\nmine\n") and said.endswith("KeyboardInterrupt\n")
+    assert "Stopped" not in said
+
+
+def test_workers_live_through_the_terminals_signal(programs):
+    (programs.folder / "program.py").write_text(
+        "import multiprocessing, signal\n"
+        "if __name__ == '__main__':\n"
+        "    for method in ('fork', 'spawn'):\n"
+        "        kind = multiprocessing.get_context(method).Process\n"
+        "        worker = kind(target=signal.raise_signal, args=(signal.SIGQUIT,))\n"
+        "        worker.start(), worker.join(), print(worker.exitcode)\n"
+    )
+    assert programs.jaxtui("run", "program.py").stdout == "0\n0\n"
+
+
+def test_a_process_that_is_not_under_jaxtui_is_left_alone(programs):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
+        run = programs.jaxtui("attach", other.pid)
+        other.communicate(b"\n", TIMEOUT)
+    assert run.returncode == 1 and other.returncode == 0
+    assert f"process {other.pid} on" in run.stdout and "Start it with `jaxtui run`" in run.stdout

@@ -1,0 +1,57 @@
+"""The stop at an error of device memory, in real processes that ask for terabytes."""
+
+import jaxtui
+
+REACH = """
+@jax.jit
+def reach(points):
+    apart = jnp.abs(points[:, None] - points)
+    return jnp.cumsum(apart, axis=1).max()
+small = reach(jnp.arange(16.0))
+state = {"w": jnp.ones(5000)}
+far = reach(jnp.arange(900_000.0))
+later = jax.jit(lambda x: x + 1)(state["w"])
+print(far)
+"""
+
+
+def test_the_error_comes_later_and_the_stop_is_on_the_line_that_makes_the_array(programs):
+    programs.write(REACH)
+    run = programs.jaxtui("run", "program.py", typed=["memory", "memory <lambda>", "w", "c"])
+    assert "Stopped at program.py:5 in reach: out of memory\n" in run.stdout
+    for text in ("f32[900000,900000], 2.95 TiB", "Chunks:", "19.5 KiB  state", "call of <lambda>"):
+        assert text in run.stdout
+    assert run.returncode == 1 and run.stdout.endswith("bytes.\n")
+
+
+def test_an_eager_operation_in_a_batch_job(programs):
+    programs.write("""
+        def distances(x):
+            table = x[:, None] * x
+            return table + 1
+        distances(jnp.ones(900_000)).block_until_ready()
+    """)
+    assert programs.jaxtui("run", "--ui", "dump", "program.py").returncode == 1
+    stop = jaxtui.load(*programs.dumps)
+    assert stop.header == "Stopped at program.py:4 in distances: out of memory"
+    assert "f32[900000,900000]" in stop.notices[0]
+    assert "At its peak" in programs.jaxtui("open", *programs.dumps, typed=["memory"]).stdout
+
+
+def test_memory_at_a_breakpoint_tells_of_its_call_and_runs_nothing(programs):
+    run = programs.run(
+        """
+        import jaxtui
+        @jax.jit
+        def step(weights, x):
+            jax.debug.print("ran")
+            hidden = x @ weights
+            jaxtui.breakpoint(num_frames=3)
+            return hidden.sum()
+        step(weights := jnp.ones((64, 512)), jnp.ones((256, 64)))
+        """,
+        typed=["memory", "memory other", "c"],
+    )
+    assert "A call of step needs" in run.stdout and "f32[256,512]" in run.stdout
+    assert "128 KiB  weights" in run.stdout and run.stdout.count("ran\n") == 1
+    assert "No compiled function is called `other`. There are: step." in run.stdout

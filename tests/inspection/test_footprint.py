@@ -1,0 +1,120 @@
+"""`memory`: what a call needs by line, against XLA's own totals, and the arrays that are alive."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxtui.inspection.footprint import alive, report
+from jaxtui.inspection.footprint.peak import by_origin
+from jaxtui.inspection.footprint.remedies import remedies_for
+from jaxtui.jax_internals.hlo import buffers
+from jaxtui.jax_internals.hlo.module import holdups_in
+from jaxtui.jax_internals.hooks import recent_calls, waiting
+from jaxtui.render.spans import plain
+from jaxtui.stops.source import Source
+from jaxtui.stops.stop import Frame
+
+
+def compiled(function, *arguments, **options):
+    waiting.install()
+    step = jax.jit(function, **options)
+    jax.block_until_ready(step(*arguments))
+    return recent_calls.recent[-1].candidates[-1]
+
+
+def line_of(function, mark):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(at for at, line in enumerate(lines) if line.rstrip().endswith(mark))
+
+
+def remedies(peak):
+    return [text.partition(":")[0] for text in remedies_for(peak)]
+
+
+def deep_loss(weights, x, wrap=lambda layer: layer):
+    def layer(h, w):
+        wide = jnp.tanh(h @ w)  # kept
+        return jnp.sin(wide) @ w.T, None
+
+    return jax.lax.scan(wrap(layer), x, weights)[0].sum()
+
+
+def test_the_largest_array_has_its_line_and_its_shape():
+    def nearest(points):
+        centred = points - points.mean(0)
+        similar = centred @ centred.T  # largest
+        return (similar @ points).sum()
+
+    peak = report.peak_of(compiled(nearest, np.ones((700, 3), np.float32)))
+    origin = peak.largest.origin
+    assert (origin.type, origin.line.lineno) == ("f32[700,700]", line_of(nearest, "# largest"))
+    assert origin.is_exact and remedies(peak)[0] == "Chunks"
+
+
+def test_what_a_scan_keeps_for_the_backward_pass_and_what_remat_saves():
+    arguments = np.ones((24, 8, 64), np.float32), np.ones((256, 8), np.float32)
+    peak = report.peak_of(compiled(jax.grad(deep_loss), *arguments))
+    assert sum(one.size for one in peak.alive) == pytest.approx(peak.needs.total, rel=0.05)
+    stacked = 24 * 256 * 64 * 4
+    assert sum(one.size for one in peak.kept) >= 2 * stacked and "Remat" in remedies(peak)
+    places = [amount.name for amount in by_origin(peak.kept)]
+    assert f"test_footprint.py:{line_of(deep_loss, '# kept')}" in places
+
+    def with_remat(weights, x):
+        return jax.grad(deep_loss)(weights, x, jax.checkpoint)
+
+    lean = report.peak_of(compiled(with_remat, *arguments))
+    assert sum(one.size for one in lean.kept) < stacked / 4
+
+
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_donation_is_suggested_until_it_is_done(donated):
+    def update(state, rate):
+        return {"w": state["w"] * rate}
+
+    function = compiled(update, {"w": jnp.ones(9999)}, 0.5, donate_argnums=donated)
+    peak = report.peak_of(function)
+    assert ("Donation" in remedies(peak)) == (not donated)
+    (state,) = [amount for amount in by_origin(peak.alive) if amount.name == "state"]
+    assert (state.size, "donated" in state.detail) == (39996, bool(donated))
+
+
+def test_a_replicated_argument_and_the_collectives_of_a_sharded_call():
+    mesh = Mesh(np.array(jax.devices()[:4]), ("d",))
+    table = jax.device_put(np.ones((512, 64), np.float32), NamedSharding(mesh, P()))
+    x = jax.device_put(np.ones((8, 512), np.float32), NamedSharding(mesh, P("d")))
+
+    def total(table, x):
+        return (x @ table).sum()
+
+    function = compiled(total, table, x)
+    (remedy,) = remedies_for(report.peak_of(function))
+    assert remedy.startswith("Sharding: each of 4 devices holds all of table, 128 KiB")
+    assert [one.kind for one in holdups_in(function.executable)] == ["all-reduce"]
+
+
+def test_arrays_alive_count_once_for_their_variables():
+    mesh = Mesh(np.array(jax.devices()[6:]), ("d",))
+    state = {
+        k: jax.device_put(np.ones((2, 50_000), "f"), NamedSharding(mesh, P("d"))) for k in "ab"
+    }
+    shards = [shard.data for shard in state["a"].addressable_shards]
+    frame = Frame("train.py", 1, "main", {"state": state, "same": state["b"]}, {}, Source())
+    amounts = alive.by_variable(alive.by_device()[jax.devices()[7]], [frame])
+    assert amounts[0][:3] == (400_000, "state", "2 arrays") and len(shards) == 2
+    assert not any(one.name == "same" or one.type == "f32[1,50000]" for one in amounts)
+
+
+def test_a_back_end_with_no_figures_is_said_to_have_none(monkeypatch):
+    def triple(x):
+        return 3 * x
+
+    function = compiled(triple, 1.0)
+    monkeypatch.setattr(buffers, "Message", lambda _, read=buffers.Message: read(b""))
+    (line,) = report.call_lines(function, report.peak_of(function), 100)
+    assert plain(line) == "The back end gives no figures for the compiled triple."
