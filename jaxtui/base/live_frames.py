@@ -1,5 +1,6 @@
 """Reads the Python stack that is running."""
 
+import ctypes
 import inspect
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,18 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     ):  # More, and the program holds its `locals()`.
         view.clear()
     return variables
+
+
+def drop_snapshot(frame: FrameType) -> None:
+    """Free the dict that `locals_of` has to leave in a traced frame. Call it on its thread.
+
+    Writing it back at once keeps Python from doing so when the trace function returns.
+    """
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        view = frame.f_locals
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        if sys.getrefcount(view) <= 3:
+            view.clear()
 
 
 def is_running(filename: str, lineno: int) -> bool:

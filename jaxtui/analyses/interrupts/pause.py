@@ -9,12 +9,13 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from jaxtui.base.live_frames import is_generated, stack_from
+from jaxtui.base.live_frames import drop_snapshot, is_generated, stack_from
 from jaxtui.base.main_thread import call_on_main_thread
 from jaxtui.base.package import PACKAGE_FOLDER
 from jaxtui.stops.source import is_library
 
-_MUST_RUN_ON = ("importlib._bootstrap", "_frozen_importlib", "jaxtui.session.session")
+_SESSION = "jaxtui.session.session"
+_MUST_RUN_ON = ("importlib._bootstrap", "_frozen_importlib", _SESSION)
 """These hold locks that a stop needs."""
 
 
@@ -67,19 +68,25 @@ class MainThreadPause:
         if event != "line":
             return
         self._stop_tracing()
-        if not any(one.f_globals.get("__name__") in _MUST_RUN_ON[2:] for one in stack_from(frame)):
+        if any(one.f_globals.get("__name__") == _SESSION for one in stack_from(frame)):
+            return
+        frame.f_trace = _no_new_frames  # It tells `locals_of` that a trace function is running.
+        try:
             self.at_line.set()
-            try:
-                self._wait(lambda: self.is_over)
-            finally:
-                self.at_line.clear()
+            self._wait(lambda: self.is_over)
             if self._last_act:
                 self._last_act(frame)
+        finally:
+            self.at_line.clear()
+            if frame.f_trace is _no_new_frames:  # Else a step has begun.
+                frame.f_trace = None
+            drop_snapshot(frame)
 
     def _stop_tracing(self) -> None:
         traced, self._traced = self._traced, []
         for frame in traced:
             frame.f_trace = None
+            drop_snapshot(frame)
         if traced and sys.gettrace() is _no_new_frames:
             sys.settrace(None)
 

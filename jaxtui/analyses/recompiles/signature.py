@@ -14,9 +14,9 @@ from jaxtui.analyses.recompiles.facts import ArrayType, Fact, array_type, facts_
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hooks import compile_events
+from jaxtui.jax_internals.hooks.cache_miss import CacheMiss
 from jaxtui.jax_internals.ir.flattening import jaxprs_within
 from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
-from jaxtui.jax_internals.stack.launching import Launching
 from jaxtui.stops.source import is_library, package_of
 
 
@@ -39,27 +39,27 @@ class Signature:
     settings: tuple[int, dict[str, str]]
 
 
-def signature_of(launching: Launching) -> Signature:
-    numbers, names = launching.static
-    count = len(launching.args)
-    given = _by_name(launching.function, launching.args, launching.kwargs)
+def signature_of(miss: CacheMiss) -> Signature:
+    numbers, names = miss.static
+    count = len(miss.args)
+    given = _by_name(miss.function, miss.args, miss.kwargs)
     is_static = [not {at, at - count}.isdisjoint(numbers) for at in range(count)]
-    is_static += [name in names for name in launching.kwargs]
+    is_static += [name in names for name in miss.kwargs]
     roots = {
         name: value if static else jax.tree.structure(value)
         for (name, value), static in zip(given.items(), is_static, strict=True)
     }
     statics = facts_of(roots)
     tokens = Counter(fact.token for fact in statics.values())
-    primitives = (e.primitive for inner in jaxprs_within(launching.jaxpr) for e in inner.eqns)
-    labels = launching.jaxpr.jaxpr.debug_info.arg_names or itertools.repeat("")
+    primitives = (e.primitive for inner in jaxprs_within(miss.jaxpr) for e in inner.eqns)
+    labels = miss.jaxpr.jaxpr.debug_info.arg_names or itertools.repeat("")
     return Signature(
-        identity_of(launching.function),
-        (tuple(map(_position, stack_from(launching.caller))), frozenset(primitives)),
-        [(x, array_type(leaf)) for x, leaf in zip(labels, launching.leaves, strict=False)],
+        identity_of(miss.function),
+        (tuple(map(_position, stack_from(miss.caller))), frozenset(primitives)),
+        [(x, array_type(leaf)) for x, leaf in zip(labels, miss.leaves, strict=False)],
         statics,
         tokens,
-        facts_of(_before_wrappers(launching.caller) or given, whole=tokens),
+        facts_of(_before_wrappers(miss.caller) or given, whole=tokens),
         compile_events.settings(),
     )
 
@@ -75,9 +75,9 @@ def users_code_in(jaxpr: Any) -> tuple[str, str, int] | None:
     return None
 
 
-def transforms_of(launching: Launching) -> frozenset[type]:
+def transforms_of(miss: CacheMiss) -> frozenset[type]:
     """Under eager `grad` or `vmap`, a function is compiled as another program."""
-    leaves = jax.tree.leaves((launching.args, launching.kwargs))
+    leaves = jax.tree.leaves((miss.args, miss.kwargs))
     return frozenset(type(leaf) for leaf in leaves if arrays.is_tracer(leaf))
 
 

@@ -21,9 +21,9 @@ from jaxtui.capture.finished import show_finished
 from jaxtui.capture.stack.callers import stop_in_callers
 from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals.hooks import compile_events
+from jaxtui.jax_internals.hooks.cache_miss import CacheMiss
 from jaxtui.jax_internals.ir.flattening import is_users
 from jaxtui.jax_internals.ir.sites import is_jax_file
-from jaxtui.jax_internals.stack.launching import Launching
 from jaxtui.session.session import is_ignored
 from jaxtui.stops.source import is_library
 from jaxtui.stops.stop import StopKind
@@ -56,30 +56,28 @@ def end() -> None:
     _tallies.clear()
 
 
-def _on_compile(launching: Launching, seconds: float) -> None:
-    if not (is_helper() or launching.is_ours):
+def _on_compile(miss: CacheMiss, seconds: float) -> None:
+    if not (is_helper() or miss.is_ours):
         with faults_reported("explain this compilation"):
-            _note(launching, seconds)
+            _note(miss, seconds)
 
 
-def _note(launching: Launching, seconds: float) -> None:
-    if not is_users(jaxpr := launching.jaxpr):
+def _note(miss: CacheMiss, seconds: float) -> None:
+    if not is_users(jaxpr := miss.jaxpr):
         return
     code, filename = users_code_in(jaxpr), jaxpr.jaxpr.debug_info.func_filename
     is_jaxs = is_jax_file(filename or "")
-    if not _counts(launching, seconds, is_jaxs, has_users_code=code is not None):
+    if not _counts(miss, seconds, is_jaxs, has_users_code=code is not None):
         return
     # An eager `scan` goes by the name of its primitive.
-    name = (
-        f"{launching.name} of {code[1].rpartition('.')[2]}" if is_jaxs and code else launching.name
-    )
+    name = f"{miss.name} of {code[1].rpartition('.')[2]}" if is_jaxs and code else miss.name
     place = code and f"{os.path.basename(code[0])}{f':{code[2]}' * bool(code[2])}"
     tally = _tallies[f"{name} ({place})" if place else name]
     tally.compiles, tally.seconds = tally.compiles + 1, tally.seconds + seconds
-    if launching.function is None:  # A backward pass is compiled when its forward pass is.
+    if miss.function is None:  # A backward pass is compiled when its forward pass is.
         return
-    history = _histories[name, code, transforms_of(launching), compile_events.own_key()]
-    signature = signature_of(launching)
+    history = _histories[name, code, transforms_of(miss), compile_events.own_key()]
+    signature = signature_of(miss)
     earlier = [
         old
         for old in reversed(history.signatures)
@@ -96,12 +94,12 @@ def _note(launching: Launching, seconds: float) -> None:
         _show(wording.notices(name, tally.compiles, seconds, changes), changes)
 
 
-def _counts(launching: Launching, seconds: float, is_jaxs: bool, has_users_code: bool) -> bool:
+def _counts(miss: CacheMiss, seconds: float, is_jaxs: bool, has_users_code: bool) -> bool:
     """A library's small jitted helpers are as JAX's own eager operations."""
     if is_jaxs:
-        primitives = (equation.primitive.name for equation in launching.jaxpr.jaxpr.eqns)
+        primitives = (equation.primitive.name for equation in miss.jaxpr.jaxpr.eqns)
         return has_users_code and any(name in _CONTROL_FLOW for name in primitives)
-    caller = launching.caller.f_code.co_filename if launching.caller else PACKAGE_FOLDER
+    caller = miss.caller.f_code.co_filename if miss.caller else PACKAGE_FOLDER
     return has_users_code or not is_library(caller) or seconds > _LONG_SECONDS
 
 

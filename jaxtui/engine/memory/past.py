@@ -31,6 +31,8 @@ _FETCHED_BYTES = 1 << 16
 _FINDINGS_SHARE = 8
 _PART_BYTES = 256
 _SUMMARY_BYTES = 4096
+_UNASKED = (StopKind.FINDING, StopKind.DIVERGENCE, StopKind.INTERRUPTED, StopKind.RECOMPILED)
+"""Such a stop has the whole state, often twice, and nobody has asked to keep that."""
 
 
 @dataclass(eq=False)
@@ -66,8 +68,7 @@ class EarlierStops:
         # While older arrays wait for their statistics, more must not pile up behind them.
         room = 0 if is_behind and self._bytes() > 2 * budget else budget
         copier = _Copier(room, not is_behind, fetches=True)
-        # It has the state twice, and nobody has asked for it.
-        if stop.kind in (StopKind.FINDING, StopKind.DIVERGENCE):
+        if stop.kind in _UNASKED:
             copier = _Copier(room // _FINDINGS_SHARE, may_overflow=False, fetches=False)
         frames = tuple(
             copier.frame(replace(f, locals={}, note="not kept") if f.library and not is_top else f)

@@ -13,7 +13,7 @@ _SAME_ELEMENTS = ("bitcast", "reshape", "copy")
 _STACKING = re.compile(r"while/body/(jit\(dynamic_update_index_in_dim\)/)?dynamic_update_slice$")
 _MAX_STEPS = 50
 # Until then, all calls of an inner jitted function, such as `jnp.where`, get the first one's line.
-_SHARES_LINES = jax.__version_info__ < (0, 8)
+_SHARES_LINES = jax.__version_info__ < (0, 9)
 
 
 @dataclass(frozen=True)

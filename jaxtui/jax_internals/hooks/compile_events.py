@@ -10,13 +10,13 @@ from jax._src import config
 
 from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals.hooks import cache_keys
-from jaxtui.jax_internals.stack.launching import Launching, find_launching
+from jaxtui.jax_internals.hooks.cache_miss import CacheMiss, find_cache_miss
 
 _TRACED = "/jax/core/compile/jaxpr_trace_duration"
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 
-listeners: list[Callable[[Launching, float], None]] = []
+listeners: list[Callable[[CacheMiss, float], None]] = []
 """Each gets the call, and the seconds that its tracing, lowering and compiling have taken."""
 _traces: PerThread[dict[str, float] | None] = PerThread(None)
 _lowering = PerThread(0.0)
@@ -45,7 +45,7 @@ def _on_event(event: str, duration_secs: float, **details: Any) -> None:
         traces[details.get("fun_name", "")] = duration_secs
     elif event == _LOWERED:
         _lowering.value = duration_secs
-    elif event == _COMPILED and listeners and (launching := find_launching(sys._getframe())):
-        seconds = traces.pop(launching.name, 0.0) + _lowering.value + duration_secs
+    elif event == _COMPILED and listeners and (miss := find_cache_miss(sys._getframe())):
+        seconds = traces.pop(miss.name, 0.0) + _lowering.value + duration_secs
         for listener in listeners:
-            listener(launching, seconds)
+            listener(miss, seconds)

@@ -21,10 +21,10 @@ from jaxtui.base.faults import faults_reported
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.base.threads import is_helper
 from jaxtui.jax_internals.hooks import post_hook
+from jaxtui.jax_internals.hooks.cache_miss import CacheMiss, find_cache_miss
 from jaxtui.jax_internals.ir.flattening import has_while, is_users
 from jaxtui.jax_internals.ir.sites import is_jax_file
 from jaxtui.jax_internals.stack.callback import is_hidden
-from jaxtui.jax_internals.stack.launching import Launching, find_launching
 
 _SMALL_BYTES = 1 << 20
 _CALLS = 48
@@ -34,16 +34,16 @@ _CALLS = 48
 class CompiledFunction:
     """One executable of one function."""
 
-    def __init__(self, launcher: Any, launching: Launching | None) -> None:
-        jaxpr = launching and launching.jaxpr
+    def __init__(self, launcher: Any, miss: CacheMiss | None) -> None:
+        jaxpr = miss and miss.jaxpr
         self._launcher = weakref.ref(launcher)
         self._jaxpr = weakref.ref(jaxpr) if jaxpr else lambda: None
-        self.name: str = launching.name if launching else _without_jit(launcher.name)
+        self.name: str = miss.name if miss else _without_jit(launcher.name)
         self.device_count = len(launcher._local_devices)
         self.has_callbacks: bool = launcher.has_host_callbacks
         self.is_users = is_users(jaxpr) if jaxpr else True
         """False for one of JAX's eager operations."""
-        self.static = launching.static if launching else ((), ())
+        self.static = miss.static if miss else ((), ())
         self.argument_types: Sequence[Any] = jaxpr.in_avals if jaxpr else ()
         self.result_types: Sequence[Any] = launcher.out_handler.out_avals
         names = jaxpr.jaxpr.debug_info.arg_names if jaxpr else ()
@@ -181,15 +181,15 @@ def bytes_of_type(aval: Any) -> int:
 
 
 def _note(launcher: Any) -> None:
-    launching = find_launching(sys._getframe())
-    if launching and launching.is_ours:
+    miss = find_cache_miss(sys._getframe())
+    if miss and miss.is_ours:
         return
-    function = _by_launcher[launcher] = CompiledFunction(launcher, launching)
+    function = _by_launcher[launcher] = CompiledFunction(launcher, miss)
     if not function.is_users:
         return
     _latest_executable.clear()
     _latest_executable[function] = launcher.xla_executable
-    owner = launching.owner if launching else launcher
+    owner = miss.owner if miss else launcher
     if id(owner) not in _by_owner:
         with contextlib.suppress(TypeError):  # Not every callable has weak references.
             weakref.finalize(owner, _by_owner.pop, id(owner), None).atexit = False

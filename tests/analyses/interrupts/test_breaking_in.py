@@ -143,6 +143,24 @@ def test_n_waits_for_the_next_line_of_a_program_that_is_held_up(programs):
     assert "42\n" in said and said.endswith("end\n")
 
 
+def test_a_function_keeps_its_variables_and_lets_go_of_old_ones(programs):
+    programs.write("""
+        import gc, weakref
+        def main(kept):
+            state = threading.Lock()
+            first = weakref.ref(state)
+            os.kill(os.getpid(), signal.SIGQUIT)
+            while not os.path.exists("seen"):
+                pass
+            state = None
+            gc.collect()
+            print("went on", kept, first())
+        main("with all")
+    """)
+    said = programs.jaxtui("run", "program.py", typed=["open('seen', 'w').close()", "c"]).stdout
+    assert "in main: interrupted" in said and said.endswith("went on with all None\n")
+
+
 def test_the_programs_own_handler_and_ctrl_c_stay(programs):
     programs.write("""
         print(signal.getsignal(signal.SIGQUIT).name, len(threading.enumerate()))

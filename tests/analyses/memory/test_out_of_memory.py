@@ -6,7 +6,7 @@ REACH = """
 @jax.jit
 def reach(points):
     apart = jnp.abs(points[:, None] - points)
-    return jnp.cumsum(apart, axis=1).max()
+    return jax.lax.map(jnp.std, apart).max()
 small = reach(jnp.arange(16.0))
 state = {"w": jnp.ones(5000)}
 far = reach(jnp.arange(900_000.0))

@@ -13,7 +13,7 @@ from jaxtui.jax_internals.stack.callback import is_hidden
 
 
 @dataclass(frozen=True, eq=False)
-class Launching:
+class CacheMiss:
     """A call that has missed JAX's C++ dispatch. It holds the arguments, so do not keep it."""
 
     name: str
@@ -36,7 +36,7 @@ class Launching:
         return bool(is_called_by_us and is_hidden(self.jaxpr.jaxpr.debug_info.func_filename or ""))
 
 
-def find_launching(frame: FrameType) -> Launching | None:
+def find_cache_miss(frame: FrameType) -> CacheMiss | None:
     """None for a function that is compiled ahead of time."""
     inside = list(itertools.takewhile(_is_plumbing, stack_from(frame)))
     names = [one.f_code.co_name if is_jax_file(one.f_code.co_filename) else "" for one in inside]
@@ -55,7 +55,7 @@ def find_launching(frame: FrameType) -> Launching | None:
         call = locals_of(inside[entry])
     callers = stack_from(inside[entries[0]])
     info = call.get("jit_info") if is_direct else None
-    return Launching(
+    return CacheMiss(
         launch["name"],
         launch["jaxpr"],
         launch["args"],
