@@ -161,7 +161,8 @@ class Quitting:
         on_thread_end = threading.excepthook
 
         def is_ours(error: BaseException | None) -> bool:
-            is_interrupt = self._interrupted and isinstance(error, KeyboardInterrupt)
+            # In a callback, XLA makes an error of its own of it.
+            is_interrupt = self._interrupted and "KeyboardInterrupt" in f"{type(error)} {error}"
             return is_interrupt or isinstance(error, QuitExit) or _ABORTED in str(error)
 
         def uncaught(kind: type[BaseException], error: BaseException, traceback: Any) -> None:

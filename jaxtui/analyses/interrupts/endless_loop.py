@@ -3,15 +3,15 @@
 The program's devices are busy with that very loop, so this runs on the workbench.
 """
 
-import functools
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+from jaxtui.analyses.interrupts.bounded_loops import BoundedLoop, Progress, has_while
 from jaxtui.inspection.workbench import workbench
 from jaxtui.jax_internals.ir.nodes import (
     PLACEMENTS,
@@ -23,7 +23,6 @@ from jaxtui.jax_internals.ir.nodes import (
     Unreplayable,
     While,
 )
-from jaxtui.replay.walker.decisions import TESTS
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.replay.walker.forward import branch_taken, run_op
 from jaxtui.replay.walker.loops import LoopRun, bytes_of
@@ -31,12 +30,11 @@ from jaxtui.replay.walker.machines import Machine
 from jaxtui.replay.walker.staging import interpret
 
 _MAX_ITERATIONS = 100_000
-_LOOP_SECONDS = 0.15
-"""After which a loop that has made `_MIN_ITERATIONS` counts as the one."""
+_LOOP_SECONDS = 0.1
+"""A loop that is still going after this long, and after `_MIN_ITERATIONS`, counts as the one."""
 _MIN_ITERATIONS = 1000
-_MAX_SECONDS = 3.0
-_MAX_TESTS = 4
-_Values = dict[int, Any]
+_SLOW_LOOP_SECONDS = 1.5
+"""After this long, it does so after any number."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,7 @@ class LoopTest:
 
     op: Op
     samples: Sequence[tuple[int, Sequence[Any], Any]]
-    """For a few iterations, the last one last: its number, the operands and the result."""
+    """For the first iteration and the last: its number, the operands and the result."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,19 +53,18 @@ class EndlessLoop:
     op: While
     iterations: int
     tests: Sequence[LoopTest]
-    carry: Sequence[Any]
     is_stuck: bool
     """Its last iteration has changed nothing at all, so no later one can."""
     are_floats_stuck: bool
 
 
 class _Found(Exception):
-    def __init__(self, loop: EndlessLoop | None) -> None:
+    def __init__(self, loop: EndlessLoop) -> None:
         self.loop = loop
 
 
 def find_endless_loop(program: Program, arguments: Sequence[Any]) -> EndlessLoop | None:
-    """None if no loop has failed to end so far. Call it on the workbench."""
+    """None if each loop has ended. Call it on the workbench."""
     if any(isinstance(op, ShardMap) for op in program.all_ops()):
         raise Unreplayable("it has a shard_map, and its devices are busy")
     for body in (program, *(body for op in program.all_ops() for body in op.bodies)):
@@ -80,125 +77,71 @@ def find_endless_loop(program: Program, arguments: Sequence[Any]) -> EndlessLoop
 
 
 class _Replay:
+    """Goes one operation at a time only as far as the next loop."""
+
     def __init__(self) -> None:
         self._machine = Machine()
-        self._deadline = time.monotonic() + _MAX_SECONDS
+        self._loops: dict[Op, BoundedLoop] = {}
 
-    def run(self, program: Program, arguments: Sequence[Any], seen: _Values | None = None) -> Any:
-        """`seen` gets the value of each slot."""
-
-        def apply(op: Op, values: Sequence[Any]) -> Sequence[Any]:
-            results = self._apply(op, values)
-            if seen is not None:
-                seen.update(zip((*op.inputs, *op.outputs), (*values, *results), strict=True))
-            return results
-
-        return interpret(program, arguments, apply)
+    def run(self, program: Program, arguments: Sequence[Any]) -> list[Any]:
+        return interpret(program, arguments, self._apply)
 
     def _apply(self, op: Op, values: Sequence[Any]) -> Sequence[Any]:
-        if op.name in PLACEMENTS:
-            return values
-        if isinstance(op, While):
-            return self._while(op, values)
-        if isinstance(op, Cond) and _has_while(op):
-            results: Sequence[Any] = self.run(
-                op.body_at(branch_taken(op, values[0], self._machine)), values[1:]
-            )
-            return results
-        if isinstance(op, Scan) and op.length and _has_while(op):
-            return self._scan(op, values)
-        return run_op(op, values, self._machine)
-
-    def _scan(self, op: Scan, values: Sequence[Any]) -> Sequence[Any]:
+        if not has_while(op):
+            return values if op.name in PLACEMENTS else run_op(op, values, self._machine)
+        if isinstance(op, Cond):
+            return self.run(op.body_at(branch_taken(op, values[0], self._machine)), values[1:])
+        assert isinstance(op, Scan | While)
         loop = LoopRun(op, values, self._machine)
+        return self._while(op, loop) if isinstance(op, While) else self._scan(loop)
+
+    def _scan(self, loop: LoopRun) -> Sequence[Any]:
         carry, rows = loop.initial, []
         for step in range(loop.length):
-            if time.monotonic() > self._deadline:
-                raise _Found(None)
-            results = self.run(op.body, loop.inputs(step, carry))
+            results = self.run(loop.op.body, loop.inputs(step, carry))
             carry = results[: len(carry)]
             rows.append(results[len(carry) :])
-        columns = zip(*(rows[::-1] if op.is_reversed else rows), strict=True)
+        columns = zip(*(rows[::-1] if loop.op.is_reversed else rows), strict=True)
         return [*carry, *(jnp.stack(column) for column in columns)]
 
-    def _while(self, op: While, values: Sequence[Any]) -> Sequence[Any]:
-        loop = LoopRun(op, values, self._machine)
-        carry: Sequence[Any] = loop.initial
-        done, began = 0, time.monotonic()
-        while self._goes_on(loop, carry):
-            is_long = done >= _MIN_ITERATIONS and time.monotonic() > began + _LOOP_SECONDS
-            is_late = done > 0 and time.monotonic() > self._deadline
-            if done >= _MAX_ITERATIONS or is_long or is_late:
-                raise _Found(self._endless(loop, done, carry))
-            if _has_while(op):  # Compiled, an inner loop would have no bound.
-                made, carry = 1, self._step(loop, carry)
-            else:
-                made, carry = loop.advance(min(max(9 * done, 1), _MAX_ITERATIONS - done), carry)
-                began = began if done else time.monotonic()  # That one has compiled it.
-            done += made
-        return carry
+    def _while(self, op: While, loop: LoopRun) -> Sequence[Any]:
+        if op not in self._loops:
+            self._loops[op] = BoundedLoop(op)
+        bounded = self._loops[op]
 
-    def _goes_on(self, loop: LoopRun, carry: Sequence[Any]) -> bool:
-        assert isinstance(loop.op, While)
-        return bool(self._machine.local(self.run(loop.op.test, [*loop.tested, *carry])[0]).any())
+        def advance(steps: int, carry: Sequence[Any]) -> Progress:
+            state: Progress = bounded.advance(
+                *map(np.int32, (steps, limit)), *loop.with_carry(carry)
+            )
+            return state._replace(made=int(state.made))
 
-    def _step(self, loop: LoopRun, carry: Sequence[Any], seen: _Values | None = None) -> Any:
-        assert isinstance(loop.op, While)
-        results = self.run(loop.op.body, [*loop.constants, *carry], seen)
-        if not loop.op.has_lanes:
-            return results
-        (goes_on,) = self.run(loop.op.test, [*loop.tested, *carry])
-        spread = functools.partial(jnp.reshape, goes_on)
-        return [
-            jnp.where(spread((*goes_on.shape, *[1] * (new.ndim - goes_on.ndim))), new, old)
-            for new, old in zip(results, carry, strict=True)
-        ]
-
-    def _endless(self, loop: LoopRun, done: int, carry: Sequence[Any]) -> EndlessLoop:
-        op = loop.op
-        assert isinstance(op, While)
-        self._deadline = time.monotonic() + _MAX_SECONDS
-        after = self._step(loop, carry) if _has_while(op) else loop.advance(1, carry)[1]
-        in_test, in_body = _deciding(op)
-        tests: dict[Op, list[tuple[int, Sequence[Any], Any]]] = {}
-        for number, state in ((0, loop.initial), (done, carry), (done + 1, after)):
-            tested: _Values = {}
-            computed: _Values = {}
-            self.run(op.test, [*loop.tested, *state], tested)
-            if in_body:
-                self._step(loop, state, computed)
-            for ops, seen in ((in_test, tested), (in_body, computed)):
-                for one in ops:
-                    sample = number, [seen[slot] for slot in one.inputs], seen[one.outputs[0]]
-                    tests.setdefault(one, []).append(sample)
-        same = [bytes_of(old) == bytes_of(new) for old, new in zip(carry, after, strict=True)]
-        floats = [is_same for is_same, x in zip(same, carry, strict=True) if is_float(x)]
-        found = [LoopTest(one, samples) for one, samples in tests.items()][:_MAX_TESTS]
-        return EndlessLoop(op, done + 1, found, after, all(same), bool(floats) and all(floats))
+        limit, done = _MIN_ITERATIONS, 0
+        carry, began = advance(0, loop.initial).carry, time.monotonic()  # That has compiled it.
+        while True:
+            seconds = time.monotonic() - began
+            is_long = seconds > (_LOOP_SECONDS if done >= _MIN_ITERATIONS else _SLOW_LOOP_SECONDS)
+            is_last = done > 0 and (is_long or done >= _MAX_ITERATIONS)
+            steps = 1 if is_last else max(min(2 * done, _MAX_ITERATIONS - done), 1)
+            state = advance(steps, carry)
+            if is_last and state.made:
+                first = advance(1, loop.initial)
+                raise _Found(_endless(bounded, first, done, carry, state))
+            carry, done = state.carry, done + state.made
+            if state.has_overrun:  # It raises if that inner loop is the one.
+                self.run(op.body, [*loop.constants, *carry])
+                limit = min(10 * limit, 2 * _MAX_ITERATIONS)
+            elif state.made < steps:
+                return carry
 
 
-def _has_while(op: Op) -> bool:
-    return any(isinstance(inner, While) for inner in op.inner_ops())
-
-
-def _deciding(loop: While) -> tuple[list[Op], list[Op]]:
-    """The comparisons in its test, and those in its body that set a flag which the test reads."""
-    test, body = loop.test, loop.body
-    reached = list(_behind(test, test.outputs))
-    carried = test.inputs[len(test.inputs) - len(body.outputs) :]
-    flags = [body.outputs[carried.index(slot)] for slot, _ in reached if slot in carried]
-    return [op for _, op in reached if op], [op for _, op in _behind(body, flags) if op]
-
-
-def _behind(program: Program, slots: Sequence[int]) -> Iterator[tuple[int, Op | None]]:
-    """Go back through logic, to each comparison and each input."""
-    pending, seen = deque(slots), set()
-    while pending:
-        if (slot := pending.popleft()) in seen or program.types[slot].dtype != bool:
-            continue
-        seen.add(slot)
-        op = program.producer(slot)
-        if op is None or op.name in TESTS:
-            yield slot, op
-        else:
-            pending += op.inputs
+def _endless(
+    loop: BoundedLoop, first: Progress, done: int, carry: Sequence[Any], last: Progress
+) -> EndlessLoop:
+    """`last` is one iteration on from `carry`."""
+    tests = [
+        LoopTest(op, [(0, early[:-1], early[-1]), (done, late[:-1], late[-1])])
+        for op, early, late in zip(loop.tests, first.samples, last.samples, strict=True)
+    ]
+    same = [bytes_of(old) == bytes_of(new) for old, new in zip(carry, last.carry, strict=True)]
+    floats = [is_same for is_same, x in zip(same, carry, strict=True) if is_float(x)]
+    return EndlessLoop(loop.op, done + 1, tests, all(same), bool(floats) and all(floats))

@@ -1,5 +1,6 @@
 """Makes the stop of a program that was interrupted, and shows it."""
 
+import time
 from dataclasses import replace
 from types import FrameType
 
@@ -22,6 +23,7 @@ from jaxtui.session.session import current_session
 from jaxtui.session.stepper import is_offered
 from jaxtui.stops.stop import Stop, StopKind
 
+_REPLAY_SECONDS = 10
 _MID_LINE = "The program is in the middle of this line. `n` stops it at the next one."
 _COMPUTING = "Some arrays are still being computed. `n` waits for them."
 _TRY_STEP = "Under `jaxtui run --step`, this stop shows a while loop's test with its operands."
@@ -83,9 +85,8 @@ def _with_call(stop: Stop, call: RunningCall) -> Stop:
     for title, items in sections.items():
         notices += wording.brief(title, items)
         why += [title, *(f"  {item}" for item in items)] if items else []
-    names = function.argument_names or range(len(call.arguments))
     frames = list(stop.frames)
-    shown = {**stop.place.locals, "__arguments__": dict(zip(names, call.arguments, strict=False))}
+    shown = {**stop.place.locals, "__arguments__": call.arguments}
     frames[stop.top] = replace(stop.place, locals=shown)
     hints = (_TRY_STEP,) * (may_be_endless and not verdict)
     return replace(stop, frames=tuple(frames), notices=tuple(notices), why=tuple(why), hints=hints)
@@ -104,4 +105,8 @@ def _replay(call: RunningCall) -> list[str]:
             return wording.about_endless(loop) if loop else ["In a replay, each loop has ended."]
         return [f"It could not be replayed: {attempt.reason}."]
 
-    return on_workbench(replay)
+    deadline = time.monotonic() + _REPLAY_SECONDS
+    try:
+        return on_workbench(replay, lambda: time.monotonic() > deadline)
+    except KeyboardInterrupt:
+        return [f"A replay on the CPU has come to no endless loop in {_REPLAY_SECONDS} s."]

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType, MethodType
 from typing import Any
@@ -29,8 +28,8 @@ class RunningCall:
     """A call that has been launched and has not finished."""
 
     function: CompiledFunction
-    arguments: Sequence[Any]
-    """One for each of the function's. Some may be `Missing`."""
+    arguments: dict[str, Any]
+    """By their paths. Some may be `Missing`."""
     seconds: float
     bound: str = ""
     """It is "at least" or "at most" if the time of its launch is not known exactly."""
@@ -109,7 +108,11 @@ def _running(call: RecentCall, now: float, bound: str, launch: Launch | None = N
     for at, kind in enumerate(kinds):
         if given[at] is NOT_FOUND:
             arguments[at] = Missing(kind.shape, kind.dtype, _NOT_KEPT)
-    return RunningCall(function, arguments, now - call.began, bound, launch)
+    names = function.argument_names or [f"#{at}" for at in range(len(arguments))]
+    names = list(map(launch.argument_name, range(len(arguments)))) if launch else names
+    return RunningCall(
+        function, dict(zip(names, arguments, strict=False)), now - call.began, bound, launch
+    )
 
 
 def _launch_on(innermost: FrameType, call: RecentCall) -> Launch | None:

@@ -1,6 +1,5 @@
 """What an interrupted stop says of the call that is running, of its loop, and of the threads."""
 
-import itertools
 import linecache
 import os
 import sys
@@ -16,7 +15,7 @@ from jaxtui.base.text import counted, number
 from jaxtui.base.threads import HELPER_NAME
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hlo.module import Holdup
-from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.ir.sites import SourceLine, is_plumbing
 from jaxtui.jax_internals.stack.callback import visible_frames
 from jaxtui.stops.arrays import Missing, type_label
 from jaxtui.stops.source import is_library
@@ -44,8 +43,7 @@ def about_call(call: RunningCall) -> str:
 
 
 def about_arguments(call: RunningCall) -> list[str]:
-    names = call.function.argument_names or [f"#{at}" for at in range(len(call.arguments))]
-    return [f"{name} = {_value(x)}" for name, x in zip(names, call.arguments, strict=False)]
+    return [f"{name} = {_value(value)}" for name, value in call.arguments.items()]
 
 
 def about_loops(holdups: Iterable[Holdup]) -> list[str]:
@@ -85,16 +83,21 @@ def about_endless(loop: "EndlessLoop") -> list[str]:
         heading += " It never will: an iteration no longer changes anything."
     elif loop.are_floats_stuck:
         heading += " An iteration no longer changes its floats."
-    return [heading, *itertools.chain(*map(_about_test, loop.tests))]
+    return [heading, *(line for test in loop.tests for line in _about_test(test, loop.tests))]
 
 
-def _about_test(test: "LoopTest") -> list[str]:
+def _about_test(test: "LoopTest", tests: "Sequence[LoopTest]") -> list[str]:
     from jaxtui.replay.walker.decisions import TESTS
 
-    line, sign = test.op.site.line, TESTS[test.op.name]
+    # In a library's loop, it is the library's line that says what is compared.
+    places = (place for place in test.op.site.places if not is_plumbing(place.filename))
+    line, sign = next(places, None), TESTS[test.op.name]
     source = linecache.getline(line.filename, line.lineno).strip() if line else ""
     last = np.asarray(test.samples[-1][2])
-    index = unravel(int(last.argmax()), last.shape)
+    # A lane that has finished has changed its answer since the first iteration.
+    outcomes = [(np.asarray(x.samples[0][2]), np.asarray(x.samples[-1][2])) for x in tests]
+    changes = sum(first != late for first, late in outcomes if late.shape == last.shape)
+    index = unravel(int(np.argmin(changes)), last.shape)
     samples = []
     for iteration, operands, result in test.samples:
         texts = [number(np.broadcast_to(x, last.shape)[index].item(), 7) for x in operands]

@@ -80,11 +80,6 @@ class LoopRun:
         """`carry` is that before `start`, if that is not the first step."""
         return self._run(start, step, carry or self.initial, 0, False)[0]
 
-    def advance(self, steps: int, carry: Sequence[Any]) -> tuple[int, Sequence[Any]]:
-        """Run a `while_loop` for at most so many steps. Return how many it has made, too."""
-        made, _, *results = self._advanced(0, steps, carry, obeys_test=True)
-        return int(self.machine.local(made)), results
-
     def first_of_streak(self, end: int, leaf: int, index: Index | None, is_nan: bool) -> int:
         """The step since which a carry's element has been NaN, or inf, until just before `end`.
 

@@ -139,6 +139,10 @@ def while_step(
     if not op.has_lanes:
         return results
     (goes_on,) = stage_program(op.test, *tested, *carry)
+    return with_finished_lanes(goes_on, results, carry)
+
+
+def with_finished_lanes(goes_on: Any, results: Sequence[Any], carry: Sequence[Any]) -> list[Any]:
     return [
         jax.numpy.where(goes_on.reshape(goes_on.shape + (1,) * (new.ndim - goes_on.ndim)), new, old)
         for new, old in zip(results, carry, strict=True)

@@ -5,9 +5,17 @@ import signal
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 import jaxtui
+from jaxtui.analyses.interrupts.endless_loop import find_endless_loop
+from jaxtui.analyses.interrupts.wording import about_endless
+from jaxtui.inspection.workbench import on_workbench
+from jaxtui.jax_internals.ir.flattening import flatten
+from jaxtui.jax_internals.ir.io_answers import IoAnswers
+from jaxtui.jax_internals.ir.sites import Site
 from tests.support.programs import RUN, TIMEOUT
 
 TRAINING = """
@@ -134,6 +142,25 @@ def test_under_step_the_test_of_that_loop_has_its_operands(programs):
     said = programs.jaxtui("run", "--step", "program.py", typed=["q"]).stdout
     assert "It never will" in said and "Its test at program.py:6 in is_far" in said
     assert "iteration 0: 3 > -1 is true" in said
+
+
+@pytest.mark.parametrize(
+    ("end", "rate", "function", "sample"),
+    [(3, 1.0, "halve", "9.6"), (-1, 0.5, "settle", "0 != -1")],
+)
+def test_of_nested_loops_the_one_that_does_not_end(end, rate, function, sample):
+    def settle(total, rate):
+        def halve(state):
+            inner = jax.lax.while_loop(lambda x: x > 1, lambda x: x * rate, state[0] + 9)
+            return inner, state[1] + 1
+
+        return jax.lax.while_loop(lambda state: state[1] != end, halve, (total, 0))[0], None
+
+    rates = np.array([0.5, rate], np.float32)
+    jaxpr = jax.make_jaxpr(lambda rates: jax.lax.scan(settle, 1.0, rates))(rates)
+    program = flatten(jaxpr, Site.here(), IoAnswers())
+    heading, _, samples = on_workbench(lambda: about_endless(find_endless_loop(program, [rates])))
+    assert f"in {function} has not ended" in heading and f"iteration 0: {sample}" in samples
 
 
 def test_n_waits_for_the_next_line_of_a_program_that_is_held_up(programs):
