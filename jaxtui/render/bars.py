@@ -7,7 +7,7 @@ from jaxtui.base.text import cell_width, counted, printable, size
 from jaxtui.render.spans import Line, fit
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_SIZE_WIDTH = 9
+_SIZE_WIDTH = 10
 
 
 class Amount(NamedTuple):

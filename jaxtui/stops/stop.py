@@ -16,6 +16,8 @@ from jaxtui.stops.source import Source
 from jaxtui.stops.summary import Curve, Layer, unravel
 
 AS_TRACED = "as traced"
+ARGUMENTS = "__arguments__"
+"""The variable that has those of the call which an interrupted program is waiting for."""
 _IPYTHONS_NAMES = re.compile(r"In|Out|exit|quit|get_ipython|_|_[iod]h|_i{1,3}|_i?\d+")
 
 
@@ -57,7 +59,8 @@ class Frame:
             return name != "__class__"
         if "_ih" in self.locals and _IPYTHONS_NAMES.fullmatch(str(name)):
             return False
-        return not str(name).startswith("__") and not is_definition(self.locals[name])
+        is_dunder = str(name).startswith("__") and name != ARGUMENTS
+        return not is_dunder and not is_definition(self.locals[name])
 
     def note_on(self, name: str) -> str:
         return self.notes.get(name, self.note)

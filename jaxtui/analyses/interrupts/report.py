@@ -21,7 +21,7 @@ from jaxtui.jax_internals.stack.callback import CallbackOrigin, visible_frames
 from jaxtui.session.hit import CodeState, Hit
 from jaxtui.session.session import current_session
 from jaxtui.session.stepper import is_offered
-from jaxtui.stops.stop import Stop, StopKind
+from jaxtui.stops.stop import ARGUMENTS, Stop, StopKind
 
 _REPLAY_SECONDS = 10
 _MID_LINE = "The program is in the middle of this line. `n` stops it at the next one."
@@ -75,7 +75,7 @@ def _with_call(stop: Stop, call: RunningCall) -> Stop:
     function = call.function
     holdups = holdups_in(executable) if (executable := function.executable) else []
     sections = {
-        "Arguments (in `__arguments__`)": wording.about_arguments(call),
+        f"Arguments (in `{ARGUMENTS}`)": wording.about_arguments(call),
         "Loops": wording.about_loops(holdups),
         "Collectives": wording.about_collectives(holdups),
     }
@@ -86,7 +86,7 @@ def _with_call(stop: Stop, call: RunningCall) -> Stop:
         notices += wording.brief(title, items)
         why += [title, *(f"  {item}" for item in items)] if items else []
     frames = list(stop.frames)
-    shown = {**stop.place.locals, "__arguments__": call.arguments}
+    shown = {**stop.place.locals, ARGUMENTS: call.arguments}
     frames[stop.top] = replace(stop.place, locals=shown)
     hints = (_TRY_STEP,) * (may_be_endless and not verdict)
     return replace(stop, frames=tuple(frames), notices=tuple(notices), why=tuple(why), hints=hints)

@@ -14,9 +14,11 @@ from jaxtui.inspection.footprint.remedies import remedies_for
 from jaxtui.jax_internals.hlo.buffers import Buffer
 from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.render.spans import plain
+from jaxtui.stops.arrays import Missing
 from jaxtui.stops.stop import Frame, Stop, StopKind
 
 _MAX_WIDTH = 110
+_LARGEST = "op_out"
 _MORE = "`memory` has the rest."
 
 
@@ -36,9 +38,11 @@ def explained(error: BaseException, stop: Stop) -> Stop:
     )
     largest = peak.largest if peak else None
     if peak and largest and largest.origin.line:
-        frames = _frames_to(largest, stop.frames)
+        frames = list(_frames_to(largest, stop.frames))
         notices = _about_call(peak, largest), *itertools.islice(remedies_for(peak), 1), _MORE
-        return replace(stop, frames=frames, top=first_own(frames), notices=notices)
+        top = frames[first := first_own(frames)]
+        frames[first] = replace(top, locals={**top.locals, _LARGEST: _never_made(largest)})
+        return replace(stop, frames=tuple(frames), top=first, notices=notices, culprit=_LARGEST)
     asked = bytes_asked_for(error)
     missing = (
         f"The back end gives no figures by line for {function.name}"
@@ -57,12 +61,15 @@ def _about_call(peak: Peak, largest: Buffer) -> str:
         maker = "The gradient of this line" if origin.is_backward else "This line"
         made = f"{maker} makes the largest array at the peak: {array}."
     else:
-        made = (
-            f"The largest array at the peak is {array}. The line is a guess: the compiler makes"
-            f" that array from {origin.made_from or 'a value'} here."
-        )
+        why = f"makes it from the {origin.made_from} here" if origin.made_from else "has kept none"
+        made = f"The largest array at the peak is {array}. The line is a guess: XLA {why}."
     where = f" on each of {function.device_count} devices" * (function.device_count > 1)
     return f"{made} A call of {function.name} needs {size(peak.needs.total)}{where}."
+
+
+def _never_made(buffer: Buffer) -> Missing:
+    dtype, _, shape = buffer.origin.type.removesuffix("]").partition("[")
+    return Missing(tuple(map(int, filter(None, shape.split(",")))), dtype, "never made")
 
 
 def _frames_to(buffer: Buffer, raising: Sequence[Frame]) -> tuple[Frame, ...]:

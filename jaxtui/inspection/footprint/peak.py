@@ -6,7 +6,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from jaxtui.base.text import counted
 from jaxtui.jax_internals.hlo.buffers import (
     Buffer,
     BufferKind,
@@ -79,4 +78,4 @@ def _types(group: list[Buffer]) -> str:
     kind = max(group, key=lambda buffer: buffer.size).origin.type
     count = Counter(buffer.origin.type for buffer in group)[kind]
     first = f"{count} × {kind}" if count > 1 else kind
-    return f"{first} +{counted(len(group) - count, 'other')}" if count < len(group) else first
+    return f"{first} +{len(group) - count}" if count < len(group) else first

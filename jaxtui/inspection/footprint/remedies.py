@@ -18,11 +18,12 @@ def remedies_for(peak: Peak) -> Iterator[str]:
     least = _WORTH_SAYING * peak.needs.total
     largest = peak.largest
     if largest and largest.size >= least and not largest.is_kept:
-        is_needed = largest.kind is BufferKind.RESULT
-        fix = "return less" if is_needed else "`jax.lax.map(f, xs, batch_size=...)` does that"
+        fix = "as `jax.lax.map(f, xs, batch_size=...)` does"
+        if largest.kind is BufferKind.RESULT:
+            fix = "or reduce it in the jitted function that makes it"
         yield (
             f"Chunks: the {largest.origin.type} of {place_of(largest)} takes {size(largest.size)}."
-            f" Compute it a part at a time; {fix}."
+            f" Compute it a part at a time, {fix}."
         )
     if (kept := _total(peak.kept)) >= least:
         yield (

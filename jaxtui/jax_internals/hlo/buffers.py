@@ -8,7 +8,7 @@ import enum
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxtui.jax_internals.hlo.module import CompiledModule, HloComputation, Instruction
@@ -72,6 +72,8 @@ class _Value:
     start: int = 0
     end: int = 0
     is_read_backwards: bool = False
+    reader: Instruction | None = None
+    """The first that has a line."""
 
 
 def needs_of(executable: Any) -> Needs:
@@ -152,10 +154,12 @@ class _Schedule:
             self.read(_values_in(own))
         return held[computation.root]
 
-    def read(self, values: Iterable[_Value], is_backward: bool = False) -> None:
+    def read(self, values: Iterable[_Value], reader: Instruction | None = None) -> None:
         for value in values:
             value.end = self.now + 1
-            value.is_read_backwards |= is_backward
+            if reader and reader.places:
+                value.reader = value.reader or reader
+                value.is_read_backwards |= reader.is_backward
 
     def _handed_on(
         self, one: Instruction, operands: list[_Holding], given: Sequence[_Holding], own: _Holding
@@ -179,7 +183,7 @@ class _Schedule:
         elif one.opcode == "call":
             results = [self.run(one.bodies[0], operands)]
         # What a loop is given, it needs in its last iteration too.
-        self.read(_values_in(_either([*operands, *results])), one.is_backward)
+        self.read(_values_in(_either([*operands, *results])), one)
         return _either(results)
 
 
@@ -226,6 +230,9 @@ def _buffer(group: Sequence[_Value], allocation: Message, results: frozenset[_Va
         kind = BufferKind.ARGUMENT if is_argument else BufferKind.CONSTANT
     # A loop's array is made empty before the loop, and filled by a line inside it.
     origin = origins[0] if is_argument else max(reversed(origins), key=lambda x: x.is_exact)
+    reader = next(filter(None, (value.reader for value in group)), None)
+    if reader and not (is_argument or origin.places):  # Such as a constant that is broadcast.
+        origin = replace(origin, places=reader.places, is_backward=reader.is_backward, made_from="")
     is_kept = any(value.is_read_backwards for value in group) and not origin.is_backward
     return Buffer(
         max(value.size for value in group),

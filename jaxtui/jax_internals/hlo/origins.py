@@ -24,7 +24,7 @@ class Origin:
     places: Sequence[SourceLine] = ()
     """Innermost first."""
     is_exact: bool = False
-    """Else the places are a guess: those of a value that the compiler makes it from."""
+    """Else the places are a guess: those of a value that it is made from, or of its reader."""
     is_backward: bool = False
     argument: str = ""
     made_from: str = ""

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from textual import events
 from textual.app import ComposeResult
@@ -14,6 +14,7 @@ from textual.screen import Screen
 from textual.widget import Widget
 from textual.widgets import Static
 
+from jaxtui.base.text import shorten
 from jaxtui.frontends.tui.app import keys
 from jaxtui.frontends.tui.app.array_cursor import ArrayCursor
 from jaxtui.frontends.tui.app.bars import Bar, Footer
@@ -22,6 +23,7 @@ from jaxtui.frontends.tui.app.entry import EntryLine
 from jaxtui.frontends.tui.app.header import header_left, header_right
 from jaxtui.frontends.tui.app.help import HelpScreen
 from jaxtui.frontends.tui.app.layout import LISTS, OPTIONAL, VIEWS, PaneLayout
+from jaxtui.frontends.tui.app.openings import Openings
 from jaxtui.frontends.tui.app.panes.console import ConsolePane
 from jaxtui.frontends.tui.app.panes.layers import LayersPane
 from jaxtui.frontends.tui.app.panes.model import ModelPane
@@ -32,11 +34,9 @@ from jaxtui.frontends.tui.app.timeline import TimelineBar
 from jaxtui.frontends.tui.link import messages
 from jaxtui.stops.summary import NO_LENS
 
-if TYPE_CHECKING:
-    from jaxtui.frontends.tui.app.panes.error import ErrorPane
-
 _ORDERS = ("", "size", "magnitude")
 _TALL_FROM = 30
+_NOTICE_ROWS = 6
 _MORE = " … (i: all of it)"
 
 
@@ -60,8 +60,6 @@ class DebuggerScreen(Screen[None]):
         self.console = ConsolePane(send, preferences)
         self.output = OutputPane(spools)
         self._why = WhyPane(self.console.request)
-        self._error: ErrorPane | None = None
-        self._has_comparison = False
         self._viewer = viewer = browser.viewer
         lists = [browser.variables, browser.model, browser.layers, browser.history, self._why]
         self._rows = [
@@ -76,6 +74,8 @@ class DebuggerScreen(Screen[None]):
         self._entry = EntryLine(self._end_typing)
         self._typing_for = "variables"
         self._arrangement = PaneLayout(self._panes)
+        request = self.console.request
+        self._openings = Openings(self._arrangement, self._add_pane, self.action_show, request)
         self._header = Bar("header")
         self._timeline = TimelineBar()
         self._notices = Static(id="notices")
@@ -344,7 +344,7 @@ class DebuggerScreen(Screen[None]):
             paused, index = self.browser.on_display
             frame = paused.frames[index]
             self._arrangement.badge("variables", f"({frame.note})" if frame.note else "")
-            self._show_comparison(paused)
+            self._openings.arrange_for(paused, self._pane)
             self._arrangement.leave_out([n for n in OPTIONAL if n not in paused.extras])
             self._why.show(paused)
             labels = [
@@ -358,44 +358,26 @@ class DebuggerScreen(Screen[None]):
             self._timeline.show_timeline(paused.timeline)
         self._header.show(header_left(paused), header_right(paused, self._status))
 
-    def _show_comparison(self, paused: messages.Paused) -> None:
-        """Where there is room, a divergence opens with its curve and its heatmap."""
-        if paused.curve and self._error is None:
-            self._error = self._added_error_pane()
-        if self._error is None:
-            return
-        self._error.show(paused)
-        if bool(paused.curve) == self._has_comparison:
-            return
-        self._has_comparison = bool(paused.curve)
-        if not paused.curve and self._pane == "error":
-            self.action_show("variables")
-        if not self._arrangement.is_narrow and not self._arrangement.is_zoomed:
-            for name in ("error", "heatmap") if paused.curve else ("frames",):
-                self._arrangement.bring_to_front(name)
-        elif not paused.curve and self._error.display:
-            self._arrangement.bring_to_front("source")
-
-    def _added_error_pane(self) -> "ErrorPane":
-        """Few stops need it, and the first paint of every other would wait for it."""
-        from jaxtui.frontends.tui.app.panes.error import ErrorPane
-
-        pane = self._panes["error"] = ErrorPane(self.console.request)
+    def _add_pane(self, pane: Widget) -> None:
+        """Beside the source."""
+        self._panes[str(pane.id)] = pane
         pane.add_class("pane", update=False)
         pane.auto_links = pane.display = False
         self._rows[0].mount(pane, before=self.browser.source)
-        self._arrangement.add("error")
+        self._arrangement.add(str(pane.id))
         self._arrangement.fit(self.app.size)
-        return pane
 
     def _show_notices(self, notices: Sequence[str]) -> None:
         """On a short screen they give way to the source, until `i` asks for them."""
         text, is_short = "\n".join(notices), self.app.size.height < _TALL_FROM
-        if is_short and not self._is_explaining:
-            width = max(self.app.size.width - 2, 2 * len(_MORE))
-            if len([line for notice in notices for line in textwrap.wrap(notice, width)]) > 2:
-                lines = textwrap.wrap(" ".join(notices), width, max_lines=2, placeholder=_MORE)
-                text = "\n".join(lines)
+        width = max(self.app.size.width - 2, 2 * len(_MORE))
+        lines = [line for notice in notices for line in textwrap.wrap(notice, width)]
+        if len(lines) > (rows := 2 if is_short else _NOTICE_ROWS) and not self._is_explaining:
+            if is_short:
+                lines = textwrap.wrap(" ".join(notices), width, max_lines=rows, placeholder=_MORE)
+            else:
+                lines[rows - 1 :] = [shorten(lines[rows - 1], width - len(_MORE)) + _MORE]
+            text = "\n".join(lines)
         if text != self._notices_shown:
             self._notices_shown = text
             self._notices.update(Content(text))

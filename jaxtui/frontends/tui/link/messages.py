@@ -188,6 +188,7 @@ class Paused(_Message):
     """At a divergence, the error along the program."""
     blamed: int | None = None
     """The stop's own point on it."""
+    opens_on_why: bool = False
 
 
 class FrameView(_Message):

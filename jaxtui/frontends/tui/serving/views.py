@@ -13,7 +13,7 @@ from jaxtui.inspection.numerics.chunks import Checkpoint
 from jaxtui.inspection.variables.tree import rows_of
 from jaxtui.render.curves import side_by_side_curves
 from jaxtui.stops.source import Source
-from jaxtui.stops.stop import Frame, Stop, Timeline
+from jaxtui.stops.stop import Frame, Stop, StopKind, Timeline
 from jaxtui.stops.summary import PAGE
 
 _TIMELINE_PARTS = 400
@@ -54,6 +54,7 @@ def describe(debugger: Debugger, serial: int) -> messages.Paused:
         list(itertools.zip_longest(map(printable, stop.why), places[: len(stop.why)])),
         comparison.curve if comparison else (),
         comparison.blamed if comparison else None,
+        stop.kind is StopKind.OUT_OF_MEMORY,
     )
 
 

@@ -1,0 +1,54 @@
+"""Brings forward the panes that a kind of stop is best seen in."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from textual.widget import Widget
+
+from jaxtui.frontends.tui.app.layout import PaneLayout
+from jaxtui.frontends.tui.link import messages
+
+if TYPE_CHECKING:
+    from jaxtui.frontends.tui.app.panes.error import ErrorPane
+
+
+class Openings:
+    """A divergence opens with its curve and its heatmap, and a lack of memory with its bars."""
+
+    def __init__(
+        self,
+        arrangement: PaneLayout,
+        add_pane: Callable[[Widget], None],
+        show: Callable[[str], None],
+        request: Callable[[messages.Request], None],
+    ) -> None:
+        self._arrangement, self._add_pane = arrangement, add_pane
+        self._show, self._request = show, request
+        self._error: ErrorPane | None = None
+        self._has_comparison = self._opened_on_why = False
+
+    def arrange_for(self, paused: messages.Paused, focused: str) -> None:
+        if paused.curve and self._error is None:
+            # Few stops need it, and the first paint of every other would wait for it.
+            from jaxtui.frontends.tui.app.panes.error import ErrorPane
+
+            self._error = ErrorPane(self._request)
+            self._add_pane(self._error)
+        if self._error is not None:
+            self._error.show(paused)
+            if bool(paused.curve) != self._has_comparison:
+                self._has_comparison = bool(paused.curve)
+                self._for_comparison(self._error, focused)
+        if paused.opens_on_why != self._opened_on_why:
+            self._opened_on_why = paused.opens_on_why
+            self._show("why" if paused.opens_on_why else "variables")
+
+    def _for_comparison(self, error: Widget, focused: str) -> None:
+        arrangement = self._arrangement
+        if not self._has_comparison and focused == "error":
+            self._show("variables")
+        if not arrangement.is_narrow and not arrangement.is_zoomed:
+            for name in ("error", "heatmap") if self._has_comparison else ("frames",):
+                arrangement.bring_to_front(name)
+        elif not self._has_comparison and error.display:
+            arrangement.bring_to_front("source")
