@@ -17,6 +17,7 @@ GROUPS = (
     "arrays",
     "dumps",
     "startup",
+    "live",  # It comes last, since it installs jaxtui for good.
 )
 """What runs by default. `python -m benchmarks endurance` has to be asked for."""
 

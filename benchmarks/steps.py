@@ -32,7 +32,7 @@ def measure():
 
 
 def _compare(title, guards, rounds, **options):
-    steps = {guard: _train_step(guard, **options) for guard in (BARE, *guards)}
+    steps = {guard: train_step(guard, **options) for guard in (BARE, *guards)}
     times = {guard: [] for guard in steps}
     for _ in range(rounds):
         for guard, step in steps.items():
@@ -42,7 +42,7 @@ def _compare(title, guards, rounds, **options):
         yield row(f"{title}, {guard}", times[guard], BARE, times[BARE])
 
 
-def _train_step(guard, rows, width, depth, has_biases, donates):
+def train_step(guard, rows, width, depth, has_biases, donates):
     layers = [nnx.Linear(width, width, use_bias=has_biases, rngs=nnx.Rngs(i)) for i in range(depth)]
     graph, params = nnx.split(nnx.Sequential(*layers))
     params = nnx.to_pure_dict(params)

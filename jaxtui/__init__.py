@@ -84,10 +84,7 @@ def find_nan(fn: _Callable[..., Any], /, *args: Any, **kwargs: Any) -> "NanOrigi
 
     It gets copies of the arguments, and what it puts into them counts as output. No UI opens.
     """
-    from jaxtui.jax_internals.needs import Part, problem_with
-
-    if problem := problem_with(Part.REPLAYS):  # None would say that there is no NaN.
-        raise RuntimeError(problem)
+    _require_replays()
     from jaxtui.analyses.nans import functions
 
     return functions.find_nan(fn, args, kwargs)
@@ -107,10 +104,7 @@ def check(fn: _Callable[..., Any], /, *args: Any, **kwargs: Any) -> "list[_Findi
 
     They are those of `jaxtui run --checks`. In a test: `assert not jaxtui.check(step, state)`.
     """
-    from jaxtui.jax_internals.needs import Part, problem_with
-
-    if problem := problem_with(Part.REPLAYS):  # An empty list would say that all is well.
-        raise RuntimeError(problem)
+    _require_replays()
     from jaxtui.analyses.checks import functions
 
     return functions.check(fn, args, kwargs)
@@ -151,10 +145,7 @@ def find_divergence(
     **kwargs: Any,
 ) -> "Divergence | None":
     """`compare` with no UI: return where `fn` parts from `reference`, or None if they agree."""
-    from jaxtui.jax_internals.needs import Part, problem_with
-
-    if problem := problem_with(Part.REPLAYS):  # None would say that they agree.
-        raise RuntimeError(problem)
+    _require_replays()
     from jaxtui.analyses.divergence import functions
 
     return functions.find_divergence(fn, reference, (args, kwargs), tolerance)
@@ -204,6 +195,14 @@ def _works(part: str) -> bool:
     from jaxtui.jax_internals.needs import Part, works
 
     return works(Part[part])
+
+
+def _require_replays() -> None:
+    """For a function whose empty answer would say that all is well."""
+    from jaxtui.jax_internals.needs import Part, problem_with
+
+    if problem := problem_with(Part.REPLAYS):
+        raise RuntimeError(problem)
 
 
 def __getattr__(name: str) -> Any:

@@ -32,7 +32,10 @@ FACING_JAX = (
     "breaking_in", "recompiles", "out_of_memory", "footprint", "value_stack",
 )  # fmt: skip
 # `make test-long` runs these.
-LONG = ("demos", "device_check", "transformer", "differential", "libraries", "training_runs")
+LONG = (
+    "demos", "device_check", "transformer", "differential", "libraries", "training_runs",
+    "breaking_in", "worked_examples",
+)  # fmt: skip
 
 
 def pytest_configure(config):

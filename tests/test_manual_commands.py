@@ -69,7 +69,9 @@ def test_command_runs(programs, command):
         programs.in_terminal(command=command).wait_for("Attached to process", in_app=True)
         return
     done = programs.jaxtui(*shlex.split(command)[1:], typed=["c"] * 4)
-    assert done.returncode == 0 and "jaxtui:" not in done.stdout
+    notices = re.findall("jaxtui: .*", done.stdout)
+    assert done.returncode == 0
+    assert notices == ["jaxtui: nothing compiled again."] * ("--recompiles" in command)
     first = re.search("Stopped at .*", done.stdout)[0]
     assert ("layers.7.attn" in first) == ("layers.7" in command)
     assert ("NaN from" in first) == ("--nans" in command)

@@ -8,14 +8,18 @@ from typing import Any
 from jaxtui.base.settings import ui_mode
 
 _ALWAYS_STOPS = frozenset({"name", "num_frames", "filter_frames", "ordered", "token"})
-# With the first, there is nothing left to load meanwhile. The others may own the terminal.
-_RULES_IT_OUT = ("jaxtui.session.session", "pytest", "ipykernel")
+_MAY_OWN_THE_TERMINAL = ("pytest", "ipykernel")
 
 
 def expect_stop(keywords: Mapping[str, Any]) -> None:
-    if any(name in sys.modules for name in _RULES_IT_OUT):
+    if "jaxtui.session.session" in sys.modules:  # There is nothing left to load meanwhile.
         return
-    if keywords.get("when", True) is not True or keywords.keys() - _ALWAYS_STOPS - {"when"}:
+    if keywords.get("when", True) is True and not keywords.keys() - _ALWAYS_STOPS - {"when"}:
+        start_the_app()
+
+
+def start_the_app() -> None:
+    if any(name in sys.modules for name in _MAY_OWN_THE_TERMINAL):
         return
     if ui_mode() not in ("auto", "tui") or os.getenv("TERM") == "dumb":
         return

@@ -17,7 +17,7 @@ from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction
 from jaxtui.render.bars import Amount
 
 GUESS = "≈"
-_SMALL_CONSTANT = 1024
+_SMALL = 1024
 
 
 class Peak:
@@ -41,7 +41,8 @@ def by_origin(buffers: Iterable[Buffer]) -> list[Amount]:
     """The largest first."""
     groups: defaultdict[tuple[str, str], list[Buffer]] = defaultdict(list)
     for buffer in buffers:
-        if buffer.kind is not BufferKind.CONSTANT or buffer.size >= _SMALL_CONSTANT:
+        is_named = buffer.kind is BufferKind.ARGUMENT or buffer.origin.is_exact
+        if buffer.size >= _SMALL or (is_named and buffer.kind is not BufferKind.CONSTANT):
             groups[_labels(buffer)].append(buffer)
     amounts = (
         Amount(sum(x.size for x in group), name, _types(group), detail)

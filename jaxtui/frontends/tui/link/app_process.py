@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 
 from jaxtui.base.package import PACKAGE_FOLDER
 from jaxtui.frontends.tui.link.output import HeldOutput
@@ -19,6 +20,7 @@ _COMMAND = (
 )
 _PATIENCE = 60.0
 _started_early: list["AppProcess"] = []
+_all: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
 
 class AppProcess:
@@ -38,6 +40,7 @@ class AppProcess:
                 pass_fds=descriptors,
                 env=environment | {"PYTHONIOENCODING": "utf-8"},
             )
+        _all.add(self.process)
 
     def discard(self) -> None:
         self.process.kill()
@@ -59,7 +62,7 @@ def start_early() -> None:
     """Let the app load while the debugger does, or XLA compiles. It ends if no stop comes."""
     with contextlib.suppress(OSError, RuntimeError):  # The stop will try again, and report it.
         terminal = Terminal.find()
-        if terminal and terminal.is_foreground() and not _started_early:
+        if terminal and terminal.is_foreground() and all(x.poll() is not None for x in _all):
             _started_early.append(AppProcess(terminal))
             timer = threading.Timer(_PATIENCE, discard_unused)
             timer.name, timer.daemon = "jaxtui", True
