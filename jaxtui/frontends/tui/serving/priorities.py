@@ -9,7 +9,8 @@ from jaxtui.inspection.numerics.chunks import Checkpoint
 
 # A job ahead may be stuck in the user's `repr`, so nobody waits for it for ever.
 _PATIENCE = 0.2
-# A held key repeats sooner, so background work gets a turn between two pauses.
+# A held key repeats sooner, so background work gets a turn between two pauses. The system's lowest
+# priority would need no pause, but would starve that work on a busy node.
 _PAUSE = 0.04
 
 
