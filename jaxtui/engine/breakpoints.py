@@ -124,7 +124,9 @@ class Breakpoints:
         point = Breakpoint(filename, lineno, trigger)
         if trigger.kind == "step":
             return point
-        point = self._rows.setdefault((filename, lineno, trigger.name, trigger.kind), point)
+        # One line may have several findings, and each is disabled by itself.
+        name = trigger.on_device if trigger.kind == "finding" else trigger.name
+        point = self._rows.setdefault((filename, lineno, name, trigger.kind), point)
         point.trigger = trigger
         return self.numbered(point)
 

@@ -10,12 +10,12 @@ import jax
 from jaxtui.analyses.checks.flow import PlacedOp, is_written_by_user
 from jaxtui.analyses.checks.mistake import Mistake, Reason
 from jaxtui.base.faults import faults_reported
-from jaxtui.inspection.variables.libraries import without_nnx_wrapper
+from jaxtui.inspection.variables.libraries import as_passed_to_grad
 from jaxtui.jax_internals.ir.nodes import Loop, Op, ProbeOp, Program
 from jaxtui.jax_internals.ir.provenance import may_be_zeros
+from jaxtui.jax_internals.probes.mark import Mark
 from jaxtui.jax_internals.probes.probe import bind_probe
 from jaxtui.jax_internals.stack.tracing import is_plain_array
-from jaxtui.replay.recording.marks import Mark
 from jaxtui.replay.walker.floats import is_float
 
 _FLAT = frozenset({"round", "floor", "ceil", "sign"})
@@ -37,11 +37,8 @@ def mark_gradients(
     """Stands around the backward pass of a `grad` that is being traced."""
     gradients = backward()
     with faults_reported("look for parameters without a gradient"):
-        plain = [without_nnx_wrapper(x) for x in primals]
-        named = jax.tree.leaves_with_path(plain[0] if len(plain) == 1 else plain)
-        pairs = zip(
-            named, jax.tree.leaves([without_nnx_wrapper(x) for x in gradients]), strict=True
-        )
+        named = jax.tree.leaves_with_path(as_passed_to_grad(primals))
+        pairs = zip(named, jax.tree.leaves(as_passed_to_grad(gradients)), strict=True)
         suspects = [
             (
                 jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"),

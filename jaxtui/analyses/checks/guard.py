@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from jaxtui.analyses.checks.examiner import Examiner
-from jaxtui.analyses.checks.mistake import Mistake, place_of
+from jaxtui.analyses.checks.mistake import Mistake
 from jaxtui.analyses.checks.report import stop_for
 from jaxtui.analyses.checks.tracing import note_everywhere
 from jaxtui.base import progress
@@ -65,14 +65,14 @@ def _check(launch: Launch) -> None:
         warn_once(f"--checks cannot examine {launch.name}: {attempt.reason}.")
     for mistake in mistakes:
         if mistake.identity not in _found and not is_ignored():
-            _found[mistake.identity] = f"{place_of(mistake.line)}: {mistake.reason}"
+            _found[mistake.identity] = mistake.heading
             _show(mistake, call, launch)
 
 
 def _show(mistake: Mistake, call: Replayable, launch: Launch) -> None:
     context = f"call {_calls[launch.name] - 1} of {launch.name}"
     base = replace(stop_in_callers(), context=(context,))
-    with progress.shown(f"{mistake.reason} at {place_of(mistake.line)}"):
+    with progress.shown(mistake.heading):
         stop = stop_for(mistake, call, base, lambda: with_marks(call, launch))
     show_finished(stop, Trigger(on_device=str(mistake.reason), kind="finding"))
 

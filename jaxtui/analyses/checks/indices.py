@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxtui.analyses.checks.flow import MOVES, PlacedOp, behind
 from jaxtui.analyses.checks.mistake import Reason
+from jaxtui.analyses.checks.on_host import numpy_for
 from jaxtui.analyses.checks.ranges import Ranges, is_within
-from jaxtui.analyses.checks.sentinel import Choose, Watch
+from jaxtui.analyses.checks.watch import Choose, Watch, position_words
 from jaxtui.jax_internals.hooks.intentions import ASKED_SCOPE
 from jaxtui.jax_internals.ir.nodes import Op, Program
 from jaxtui.jax_internals.ir.sites import is_jax_file
@@ -21,9 +22,8 @@ from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.stops.summary import Index
 
 _MODE = jax.lax.GatherScatterMode
-_INDEXING = frozenset(
-    {"_take", "take_along_axis", "_one_hot", "_where", "_gather", "_scatter_impl"}
-)
+_TAKING = frozenset({"_take", "take_along_axis"})
+_INDEXING = _TAKING | {"_one_hot", "_where", "_gather", "_scatter_impl"}
 _ROUTINES, _OF_ARRAYS = frozenset({"numpy", "scipy", "image"}), ("indexing", "array_methods")
 _FIX = (
     "Check the data against the size. If this is padding, mask the result, or say what you mean"
@@ -45,6 +45,10 @@ class _Bounded:
     """A negative index has had the axis's size added to it."""
     reason = Reason.INDEX
 
+    @property
+    def slots(self) -> Sequence[int]:
+        return self.op.inputs[1:2] if self.first is None else self.op.inputs[self.first :]
+
     def bad(self, operands: Sequence[Any]) -> tuple[Any, Any]:
         indices = self._indices(operands)
         return (indices < 0) | (indices > np.array(self.highest, np.int32)), indices
@@ -65,11 +69,13 @@ class _Bounded:
         room = f"an axis of {size}" + f", where a slice can start up to {highest}" * (
             highest < size - 1
         )
-        return f"Index {index}{_where(at[:-1], count)} is outside {room}. {self.outcome}.", _FIX
+        where = position_words(at[:-1], count)
+        return f"Index {index}{where} is outside {room}. {self.outcome}.", _FIX
 
     def _indices(self, operands: Sequence[Any]) -> Any:
-        indices = operands[1] if self.first is None else jnp.stack(operands[self.first :])
-        return jnp.asarray(indices, np.int64 if indices.dtype == np.int64 else np.int32)
+        starts = operands[self.first :]
+        indices = operands[1] if self.first is None else numpy_for(*starts).stack(starts)
+        return indices.astype(np.int64 if indices.dtype == np.int64 else np.int32)
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,12 @@ class _OneHot:
     axis: int
     reason = Reason.INDEX
 
+    @property
+    def slots(self) -> Sequence[int]:
+        return self.op.inputs[:1]
+
     def bad(self, operands: Sequence[Any]) -> tuple[Any, Any]:
-        labels = jnp.asarray(operands[0]).astype(np.int32)
+        labels = operands[0].astype(np.int32)
         return (labels < 0) | (labels >= self.classes), labels
 
     def put_right(self, operands: Sequence[Any], choose: Choose) -> Sequence[Any]:
@@ -88,7 +98,7 @@ class _OneHot:
         return self.op.bind([labels, operands[1]])
 
     def words(self, number: int, at: Index, count: int) -> tuple[str, str]:
-        where = _where(at[: self.axis] + at[self.axis + 1 :], count)
+        where = position_words(at[: self.axis] + at[self.axis + 1 :], count)
         return (
             f"Label {number}{where} is outside {self.classes} classes. Its row is all zeros.",
             "Check the labels against the number of classes. If this is padding, mask the result.",
@@ -103,6 +113,10 @@ class _Wrapped:
     size: int
     reason = Reason.INDEX
 
+    @property
+    def slots(self) -> Sequence[int]:
+        return self.op.inputs
+
     def bad(self, operands: Sequence[Any]) -> tuple[Any, Any]:
         is_negative, index, from_the_end = operands
         return is_negative & (from_the_end >= 0), index
@@ -113,7 +127,7 @@ class _Wrapped:
 
     def words(self, number: int, at: Index, count: int) -> tuple[str, str]:
         return (
-            f"Index {number}{_where(at, count)} comes from the data, and wraps round to"
+            f"Index {number}{position_words(at, count)} comes from the data, and wraps round to"
             f" {number + self.size} on an axis of {self.size}.",
             "If this is padding, mask the result. If it means the end, pass a positive index.",
         )
@@ -132,7 +146,7 @@ def index_watches(ops: Sequence[PlacedOp], top: Program, ranges: Ranges) -> Iter
             if not is_within(ranges.of(program, op.inputs[0]), (0, shapes[1][axis] - 1)):
                 yield _OneHot(op, shapes[1][axis], axis)
         elif watch := _bounded(op, program):
-            slots = op.inputs[1:2] if watch.first is None else op.inputs[watch.first :]
+            slots = watch.slots
             columns = [_columns(program, slot, len(watch.sizes) // len(slots)) for slot in slots]
             sources = [slot for some in columns for slot in some]
             pairs = zip(sources, watch.highest, strict=True)
@@ -161,7 +175,9 @@ def _bounded(op: Op, program: Program) -> _Bounded | None:
     first, outcome = None, "It is clamped"
     if op.name == "gather":
         is_filled, filler = params["mode"] == _MODE.FILL_OR_DROP, params["fill_value"]
-        if params["mode"] == _MODE.CLIP or (is_filled and not _is_default(filler, op, program)):
+        # Only `take` and `take_along_axis` fill if they are told nothing.
+        is_unasked = bool(_TAKING & {*op.site.builtins}) and _is_default(filler, op, program)
+        if params["mode"] == _MODE.CLIP or (is_filled and not is_unasked):
             return None
         axes, window = params["dimension_numbers"].start_index_map, params["slice_sizes"]
         outcome = f"The result is {filler} there" if is_filled else outcome
@@ -239,7 +255,3 @@ def _is_sent_away(program: Program, slot: int) -> bool:
     is_choice = op is not None and op.name == "select_n"
     cases = op.inputs[1:] if op and is_choice else ()
     return any(behind(program, case, MOVES) in program.constants for case in cases)
-
-
-def _where(at: Index, count: int) -> str:
-    return (f" at {list(at)}" if at else "") + (f", one of {count:,}," if count > 1 else "")

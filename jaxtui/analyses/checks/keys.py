@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from jaxtui.analyses.checks.flow import PlacedOp
-from jaxtui.analyses.checks.mistake import Mistake, Reason, place_of
-from jaxtui.analyses.checks.observing import Observation, ObservedOp
+from jaxtui.analyses.checks.mistake import Mistake, Reason
+from jaxtui.analyses.checks.observing import Observation, ObservedOp, in_first_steps
 from jaxtui.jax_internals.ir.nodes import Op, Program, Scan
 from jaxtui.jax_internals.stack.callback import is_hidden
 
@@ -22,7 +22,8 @@ class KeyCheck:
 
     def __init__(self, program: Program, ops: Sequence[PlacedOp], live: Collection[Op]) -> None:
         self._draws = {x.op: x for x in ops if x.op in live and _is_first_draw(x)}
-        self._observe = Observation(program, self._draws, _key_bits, _STEPS)
+        keys = {op: op.inputs for op in self._draws}
+        self._observe = Observation(program, keys, _key_bits, in_first_steps(_STEPS))
         self._hoisted = [op for op, placed in self._draws.items() if _is_hoisted(placed)]
         self._trains = any(x.op.site.is_backward and x.op in live for x in ops)
         self._last_call: set[tuple[Op, bytes]] = set()
@@ -121,7 +122,7 @@ def _within_a_call(first: ObservedOp, second: ObservedOp) -> Mistake:
     line = first.op.site.line
     source = linecache.getline(line.filename, line.lineno).strip() if line else ""
     is_same_line = line == second.op.site.line
-    earlier = "an earlier one of this line" if is_same_line else f"the one at {place_of(line)}"
+    earlier = "an earlier one of this line" if is_same_line else f"the one at {first.op.site.where}"
     text = f"This draw has the same key as {earlier}, so their numbers are correlated."
     return Mistake(
         Reason.KEY, second.op, text + f"\n    {source}" * (not is_same_line), _SPLIT, second.steps

@@ -1,11 +1,10 @@
 """What a check has found."""
 
 import enum
-import os
 from dataclasses import dataclass
 
 from jaxtui.jax_internals.ir.nodes import Op
-from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.ir.sites import UNKNOWN_LINE, SourceLine
 
 
 class Reason(enum.StrEnum):
@@ -38,10 +37,10 @@ class Mistake:
         return self.elsewhere or self.op.site.line
 
     @property
+    def heading(self) -> str:
+        return f"{self.line or UNKNOWN_LINE}: {self.reason}"
+
+    @property
     def identity(self) -> object:
         """Mistakes that have the same one are reported once."""
         return self.reason, self.line
-
-
-def place_of(line: SourceLine | None) -> str:
-    return f"{os.path.basename(line.filename)}:{line.lineno}" if line else "an unknown line"

@@ -1,7 +1,8 @@
-"""Runs a program compiled, only to learn what some of its operations get."""
+"""Runs as much of a program as it takes to learn what some of its operations get."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtui.analyses.checks.on_host import HostSlice
 from jaxtui.jax_internals.ir.nodes import Loop, Op, Program
 from jaxtui.jax_internals.workbench import without_mesh
 from jaxtui.replay.walker.staging import Listener, Route, stage_program
 from jaxtui.replay.walker.stand_ins import send
 from jaxtui.stops.arrays import Array
+
+Instead = Callable[[Op, Sequence[Any], Route], Sequence[Any]]
+Read = Callable[..., Sequence[Any]]
+"""From an operation, its operands and the call's settings, to the arrays to report."""
+IsDue = Callable[[Any, Sequence[Any]], Any]
+"""From the steps of the loops around it and those arrays, to whether they are reported."""
+_MAX_RUNS = 256
+_HOST_OPS, _HOST_OPS_IF_FREQUENT = 2000, 64
+"""NumPy takes some 20 µs for each, and a compilation 100 ms or more."""
 
 
 @dataclass(frozen=True)
@@ -25,48 +36,73 @@ class ObservedOp:
     arrays: Sequence[Array]
 
 
-class Observation(Listener):
-    """XLA leaves out whatever these operations do not depend on."""
+class Observation:
+    """It runs in NumPy if that is enough. Else XLA leaves out whatever is not read."""
 
     def __init__(
         self,
         program: Program,
-        ops: Collection[Op],
-        read: Callable[[Op, Sequence[Any]], Sequence[Any]],
-        steps: int,
+        slots: Mapping[Op, Sequence[int]],
+        read: Read,
+        is_due: IsDue,
+        is_frequent: bool = False,
     ) -> None:
-        """`read` is traced on an operation's operands. Of a loop, the first `steps` are seen."""
-        self._ops, self._read, self._steps = ops, read, steps
+        """`slots` has the operations, each with the operands that `read` looks at."""
+        self._program, self._slots, self._read, self._is_due = program, slots, read, is_due
         self._order = {op: position for position, op in enumerate(program.all_ops())}
         self._seen: list[ObservedOp] = []
+        self._runs: Counter[Op] = Counter()
+        self._compiled = (jax.jit if is_frequent else compiled_quickly)(self._stage)
+        self._slice: HostSlice | None = None
+        if set(program.ops).issuperset(slots):
+            part = HostSlice(program, {slot for some in slots.values() for slot in some})
+            most = _HOST_OPS_IF_FREQUENT if is_frequent else _HOST_OPS
+            self._slice = part if len(part.ops) + len(slots) <= most else None
 
-        def run(*arguments: Any) -> None:
-            stage_program(program, *arguments, route=Route(self))
-
-        self._compiled = compiled_quickly(run)
-
-    def __call__(self, arguments: Sequence[Any]) -> list[ObservedOp]:
+    def __call__(self, arguments: Sequence[Any], *settings: Any) -> list[ObservedOp]:
         """In the order of the program's text, and then by step."""
-        self._seen = []
-        if self._ops:
-            self._compiled(*arguments)
+        self._seen, self._runs = [], Counter()
+        if self._slots and not self._run_on_host(arguments, settings):
+            self._compiled(settings, *arguments)
         return sorted(self._seen, key=lambda seen: (self._order[seen.op], seen.steps))
 
-    def follows(self, op: Op) -> bool:
-        return any(inner in self._ops for inner in op.inner_ops())
+    def _run_on_host(self, arguments: Sequence[Any], settings: Sequence[Any]) -> bool:
+        if (values := self._slice.values(arguments) if self._slice else None) is None:
+            self._slice = None
+            return False
+        steps = np.empty(0, np.int32)
+        for op in self._slots:
+            with np.errstate(all="ignore"):
+                arrays = self._read(op, [values.get(slot) for slot in op.inputs], *settings)
+            if self._is_due(steps, arrays):
+                self._note(op, steps, *arrays)
+        return True
 
-    def apply(self, op: Op, values: Sequence[Any], route: Route) -> Sequence[Any]:
-        self.on_probe(op, values, route)
-        return op.bind(values)
-
-    def on_probe(self, op: Op, values: Sequence[Any], route: Route) -> None:
-        if op in self._ops:
+    def _stage(self, settings: Sequence[Any], *arguments: Any) -> None:
+        def report(op: Op, operands: Sequence[Any], route: Route) -> Sequence[Any]:
             with without_mesh(keeps_manual_axes=True):
-                steps, note = steps_along(route), functools.partial(self._note, op)
-                send((steps < self._steps).all(), [steps, *self._read(op, values)], note)
+                steps, arrays = _steps_along(route), self._read(op, operands, *settings)
+                is_due = jnp.asarray(self._is_due(steps, arrays))
+                send(is_due, [steps, *arrays], functools.partial(self._note, op))
+            return op.bind(operands) if op.outputs else ()
+
+        stage_with(self._program, arguments, self._slots, report)
 
     def _note(self, op: Op, steps: Array, *arrays: Array) -> None:
-        self._seen.append(ObservedOp(op, tuple(steps.tolist()), list(map(np.array, arrays))))
+        self._runs[op] += 1
+        if self._runs[op] <= _MAX_RUNS:
+            self._seen.append(ObservedOp(op, tuple(steps.tolist()), list(map(np.array, arrays))))
+
+
+def in_first_steps(count: int) -> IsDue:
+    return lambda steps, arrays: (steps < count).all()
+
+
+def stage_with(
+    program: Program, arguments: Sequence[Any], ops: Collection[Op], instead: Instead
+) -> list[Any]:
+    """Trace the program, with `instead` in the place of these operations."""
+    return stage_program(program, *arguments, route=Route(_Replacing(ops, instead)))
 
 
 def compiled_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,6 +110,18 @@ def compiled_quickly(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
-def steps_along(route: Route) -> Any:
+class _Replacing(Listener):
+    def __init__(self, ops: Collection[Op], instead: Instead) -> None:
+        self._ops, self._instead = ops, instead
+
+    def apply(self, op: Op, values: Sequence[Any], route: Route) -> Sequence[Any]:
+        return self._instead(op, values, route) if op in self._ops else op.bind(values)
+
+    def on_probe(self, op: Op, values: Sequence[Any], route: Route) -> None:
+        if op in self._ops:
+            self._instead(op, values, route)
+
+
+def _steps_along(route: Route) -> Any:
     pairs = zip(route.ops, route.address[1::2], strict=True)
     return jnp.array([step for op, step in pairs if isinstance(op, Loop)], np.int32)

@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxtui.analyses.checks.flow import PlacedOp
 from jaxtui.analyses.checks.mistake import Reason
+from jaxtui.analyses.checks.on_host import numpy_for
 from jaxtui.analyses.checks.ranges import Ranges
-from jaxtui.analyses.checks.sentinel import Choose, Watch
+from jaxtui.analyses.checks.watch import Choose, Watch, position_words
 from jaxtui.jax_internals.ir.nodes import Op
+from jaxtui.replay.walker.shortcuts import shortcut
 from jaxtui.stops.summary import Index
 
 _IN_FLOATS: dict[str, Any] = {
@@ -38,21 +40,26 @@ class _Arithmetic:
     dtype: Any
     reason = Reason.OVERFLOW
 
+    @property
+    def slots(self) -> Sequence[int]:
+        return self.op.inputs
+
     def bad(self, operands: Sequence[Any]) -> tuple[Any, Any]:
         """Wrapping takes a result 2**bits away, and float32's rounding nowhere near as far."""
-        (result,) = self.op.bind(operands)
-        floats = (jnp.asarray(x).astype(np.float32) for x in operands)
+        known = shortcut(self.op, operands) if numpy_for(*operands) is np else None
+        (result,) = known or self.op.bind(operands)
+        floats = (x.astype(np.float32) for x in operands)
         exact = _IN_FLOATS[self.op.name](*floats, **self.op.params)
         info = jnp.iinfo(self.dtype)
-        is_beyond = jnp.abs(exact) >= float(info.max)
-        return is_beyond & (jnp.abs(exact - result.astype(np.float32)) > float(info.max)), result
+        is_beyond = abs(exact) >= float(info.max)
+        return is_beyond & (abs(exact - result.astype(np.float32)) > float(info.max)), result
 
     def put_right(self, operands: Sequence[Any], choose: Choose) -> Sequence[Any]:
         is_bad, result = self.bad(operands)
         return [jnp.where(choose(is_bad, result), ~result, result)]
 
     def words(self, number: int, at: Index, count: int) -> tuple[str, str]:
-        where = (f" at {list(at)}" if at else "") + (f", one of {count:,}," if count > 1 else "")
+        where = position_words(at, count)
         outcome = "wraps round" + f" to {number}" * (self.dtype.itemsize <= 4)
         return (
             f"The result of {self.op.name}{where} does not fit {self.dtype}, and {outcome}.",

@@ -11,15 +11,20 @@ import numpy as np
 
 from jaxtui.analyses.checks.flow import PlacedOp
 from jaxtui.analyses.checks.mistake import Mistake, Reason
-from jaxtui.analyses.checks.observing import Observation, ObservedOp, compiled_quickly
+from jaxtui.analyses.checks.observing import (
+    Observation,
+    ObservedOp,
+    compiled_quickly,
+    in_first_steps,
+)
 from jaxtui.base.log import warn_once
 from jaxtui.base.text import error_line, number
 from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.flattening import jaxprs_within
 from jaxtui.jax_internals.ir.nodes import Op, ProbeOp, Program
 from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.probes.mark import Mark
 from jaxtui.jax_internals.probes.probe import bind_probe
-from jaxtui.replay.recording.marks import Mark
 from jaxtui.replay.recording.unnoticed import unnoticed
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.stops.source import is_library
@@ -80,7 +85,9 @@ def wrong_rules(
     used = {op.probe.rule: (op, x) for op in calls.values() if (x := _in_its_rule(op, backwards))}
     lines: dict[Op, Op] = dict(used.values())
     tried = set()
-    for seen in Observation(program, lines, lambda op, values: values[1:], 1)(arguments):
+    slots = {op: op.inputs for op in lines}
+    observe = Observation(program, slots, lambda op, values: values[1:], in_first_steps(1))
+    for seen in observe(arguments):
         mark = seen.op.params["probe"]
         if mark not in tried:
             tried.add(mark)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtui.analyses.checks.flow import behind
 from jaxtui.analyses.checks.mistake import Mistake, Reason
-from jaxtui.analyses.checks.observing import Observation
+from jaxtui.analyses.checks.observing import Observation, in_first_steps
 from jaxtui.base.text import number
 from jaxtui.jax_internals.ir.nodes import Op, Program
 from jaxtui.replay.walker.floats import is_float
@@ -27,7 +27,8 @@ class UpdateCheck:
     def __init__(self, program: Program, name_of: Callable[[int], str]) -> None:
         self._program, self._name_of = program, name_of
         self._states = dict(_updates_in(program))
-        self._observe = Observation(program, self._states, self._measure, 1)
+        slots = {op: op.inputs for op in self._states}
+        self._observe = Observation(program, slots, self._measure, in_first_steps(1))
         self._first_sizes: dict[Op, float] = {}
         self._streaks: defaultdict[Op, list[float]] = defaultdict(list)
 

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtui.analyses.nans import births, wording
+from jaxtui.analyses.nans import births
 from jaxtui.analyses.nans.checker import NanChecker, raising
 from jaxtui.analyses.nans.explain import Suspect
 from jaxtui.analyses.nans.failure import behind_flag
@@ -32,7 +32,7 @@ from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hooks import checks, eager_ops, leaving
 from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
 from jaxtui.jax_internals.ir.nodes import Program
-from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
+from jaxtui.jax_internals.ir.sites import UNKNOWN_LINE, Site, SourceLine, is_plumbing
 from jaxtui.jax_internals.stack.callback import find_origin, visible_frames
 from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.replay.call import Replayable, handing_on, replayable
@@ -211,7 +211,7 @@ class EagerWatch:
                 gradient.mark_as_told()  # The library has led to a stop for it meanwhile.
             elif maker and gradient.tested_at and not self._checker.is_strict:
                 gradient.mark_as_told()
-                tell_handled(f"born at {wording.line(birth)}", gradient.tested_at)
+                tell_handled(f"born at {birth or UNKNOWN_LINE}", gradient.tested_at)
             else:
                 self._look_into_gradient(gradient)
 
@@ -261,4 +261,4 @@ def _innermost(site: Site) -> SourceLine | None:
 def _place_of(innermost: FrameType) -> str:
     frames = visible_frames(innermost, True)
     frame = next(itertools.filterfalse(_is_librarys, frames), innermost)
-    return wording.line(SourceLine(frame.f_code.co_filename, frame.f_lineno, ""))
+    return str(SourceLine(frame.f_code.co_filename, frame.f_lineno, ""))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtui.analyses.nans import report, wording
+from jaxtui.analyses.nans import report
 from jaxtui.analyses.nans.blame import Finding, Hunt
 from jaxtui.analyses.nans.failure import FailedCheck
 from jaxtui.analyses.nans.lineage import KeptCall
@@ -139,7 +139,7 @@ def _with_variables(
         return told(found, call)
     found.hunt.scene.tape.hand_over()  # Two tapes might not fit into the device's memory.
     # The variables take longer than the line, which may be enough.
-    title = printable(f"born at {wording.line(blamed.op.site.line)}")
+    title = printable(f"born at {blamed.op.site.where}")
     with progress.shown(title, at_once=True), replaying(suspect.is_interruptible) as attempt:
         marked = with_marks(call, suspect.launch)
         again = search(suspect.hunt(marked, found.hunt.scene.machine))

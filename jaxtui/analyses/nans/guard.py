@@ -15,9 +15,9 @@ from jaxtui.jax_internals.hooks import old_pmap
 from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.jax_internals.hooks.launch_hook import Proceed
 from jaxtui.jax_internals.hooks.unwatched import unwatched
+from jaxtui.jax_internals.probes.mark import Mark
 from jaxtui.jax_internals.processes import all_take_part, in_step, take_part
 from jaxtui.replay.compiled_steps import observe_launches
-from jaxtui.replay.recording.marks import Mark
 from jaxtui.session.session import is_ignored
 
 _everywhere: list[NanChecker] = []

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtui.analyses.nans import wording
 from jaxtui.analyses.nans.blame import Finding
 from jaxtui.analyses.nans.outputs import bad_elements, count_bad
 from jaxtui.analyses.nans.verdict import Verdict
 from jaxtui.base.log import warn, warn_once
 from jaxtui.engine.breakpoints import Breakpoint
 from jaxtui.jax_internals.ir.nodes import Program
-from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.ir.sites import UNKNOWN_LINE, SourceLine
 
 
 @dataclass(frozen=True)
@@ -73,15 +72,15 @@ class CallHistory:
 
 def tell_handled(birth: str, handler: SourceLine | None) -> None:
     warn_once(
-        f"a NaN {birth} is handled at {wording.line(handler)}, so it is no stop; --all-nans makes"
-        " it one."
+        f"a NaN {birth} is handled at {handler or UNKNOWN_LINE}, so it is no stop; --all-nans"
+        " makes it one."
     )
 
 
 def _birth(finding: Finding) -> str:
     if finding.blamed is None and finding.entry:
         return f"in the argument {finding.hunt.call.argument_name(finding.entry[0])}"
-    return f"born at {wording.line(finding.blamed.op.site.line if finding.blamed else None)}"
+    return f"born at {finding.blamed.op.site.where if finding.blamed else UNKNOWN_LINE}"
 
 
 def _gaps_of(finding: Finding, result: Any, arguments: Sequence[Any]) -> _Gaps:

@@ -150,7 +150,7 @@ def _on_its_device(stop: Stop, array: Any, index: Index) -> Stop:
 
 def _spread(finding: Finding) -> str:
     link = next((link for link in finding.links if link.spreads), None)
-    return f"{link.op.name} at {wording.line(link.op.site.line)}" if link else ""
+    return f"{link.op.name} at {link.op.site.where}" if link else ""
 
 
 def _source_of(finding: Finding, call: Replayable) -> list[str]:
@@ -205,7 +205,7 @@ def _description(finding: Finding, link: Link, call: Replayable) -> str:
         parts.append(f"{link.op.name} {reason}, so it is blamed as a whole")
     if guess := next((one for one in finding.links if one.is_guess), None):
         parts.append(
-            f"{guess.op.name} at {wording.line(guess.op.site.line)} got it too, and an experiment"
+            f"{guess.op.name} at {guess.op.site.where} got it too, and an experiment"
             " could not tell whether that would fail without it"
         )
     if trail.skips:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtui.analyses.nans.dependence import ELEMENTWISE, MOVES
 from jaxtui.analyses.nans.search import Link
 from jaxtui.base.text import number
-from jaxtui.jax_internals.ir.sites import SourceLine, is_plumbing
+from jaxtui.jax_internals.ir.sites import is_plumbing
 from jaxtui.replay.walker.decisions import TESTS, Decider
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.stops.summary import Index
@@ -57,12 +57,8 @@ def test(decider: Decider) -> str:
     ]
     formula = f" {TESTS[op.name]} ".join(terms) if terms[1:] else f"isfinite({terms[0]})"
     places = (place for place in op.site.places if not is_plumbing(place.filename))
-    where = "".join(f" ({line(place)})" for place in itertools.islice(places, 1))
+    where = "".join(f" ({place})" for place in itertools.islice(places, 1))
     return f"{formula} is {str(bool(results[index])).lower()}{at(index)}{where}"
-
-
-def line(place: SourceLine | None) -> str:
-    return f"{os.path.basename(place.filename)}:{place.lineno}" if place else "an unknown line"
 
 
 def word_for(value: Any) -> str:

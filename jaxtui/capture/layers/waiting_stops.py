@@ -27,11 +27,12 @@ from jaxtui.capture.stack.templates import Slots, filler
 from jaxtui.capture.stack.traced_stack import TracedStack
 from jaxtui.capture.stop_probe import ProbeRun, StopProbe
 from jaxtui.engine.triggers import Trigger
-from jaxtui.inspection.variables.libraries import without_nnx_wrapper
+from jaxtui.inspection.variables.libraries import as_passed_to_grad
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals.hooks.differentiation import Around
 from jaxtui.jax_internals.probes.host_call import Placement, call_host
 from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.jax_internals.probes.mark import Mark
 from jaxtui.jax_internals.probes.probe import Lowering, bind_probe
 from jaxtui.jax_internals.stack.callback import CallbackOrigin
 from jaxtui.jax_internals.stack.tracing import is_plain_array, is_staging
@@ -164,22 +165,12 @@ class _GradientsProbe(StopProbe):
         self.span.release(call, self.shown, call.position if self.is_per_device else None)
 
 
-@dataclass(frozen=True, eq=False)
-class _Beginning:
+@dataclass(frozen=True, eq=False, repr=False)
+class _Beginning(Mark):
     """A probe that only tells where in a program a backward pass begins."""
 
     span: _Queue
-    returns: int = 0
-    ordered: bool = False
-    is_programs: bool = True
-
-    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-        return ()
-
-    def stage(
-        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
-    ) -> Sequence[Any]:
-        return ()
+    is_programs = True
 
     def without(self, positions: frozenset[int]) -> Self:
         return self
@@ -232,7 +223,7 @@ def _bring(queue: _Queue, gradients: Sequence[Any], primals: Sequence[Any] | Non
         slots = Slots()
         take = ArrayMapper(lambda x: slots.take(x) if _is_taken(x) else x)
         given = {GRADIENTS: gradients, PARAMETERS: primals}
-        shown = {name: take(_as_passed(values)) for name, values in given.items() if values}
+        shown = {name: take(as_passed_to_grad(values)) for name, values in given.items() if values}
         stack = TracedStack(sys._getframe(), None, num_frames=0)
         place = running_frame(sys._getframe(), {})
         probe = _GradientsProbe(
@@ -243,12 +234,6 @@ def _bring(queue: _Queue, gradients: Sequence[Any], primals: Sequence[Any] | Non
 
 def _is_taken(array: Any) -> bool:
     return isinstance(array, jax.Array) and is_plain_array(array)
-
-
-def _as_passed(arguments: Sequence[Any]) -> Any:
-    """As the user's `grad` returns them."""
-    plain = list(map(without_nnx_wrapper, arguments))
-    return plain[0] if len(plain) == 1 else tuple(plain)
 
 
 def _in_lane(

@@ -3,6 +3,7 @@
 import dis
 import functools
 import sys
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -40,9 +41,15 @@ def contents(variable: Any) -> Any:
     return parts.values[0] if parts and len(parts.values) == 1 else variable
 
 
-def without_nnx_wrapper(argument: Any) -> Any:
+def _without_nnx_wrapper(argument: Any) -> Any:
     """The state that `nnx.grad` has wrapped to hand it to JAX. Anything else stays as it is."""
     return argument.states[0] if "extract.NodeStates" in traits(argument) else argument
+
+
+def as_passed_to_grad(arguments: Sequence[Any]) -> Any:
+    """The differentiated arguments, or their gradients, as the user's `grad` returns them."""
+    plain = list(map(_without_nnx_wrapper, arguments))
+    return plain[0] if len(plain) == 1 else tuple(plain)
 
 
 def members(value: object) -> Parts | None:

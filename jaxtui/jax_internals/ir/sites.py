@@ -16,6 +16,7 @@ from jaxtui.stops.source import is_library
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _PRIVATE = os.path.join(_JAX, "_src")
 _SCIPY = os.path.join(_PRIVATE, "scipy")
+UNKNOWN_LINE = "an unknown line"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class SourceLine:
     filename: str
     lineno: int
     qualname: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.filename)}:{self.lineno}"
 
 
 class Site:
@@ -73,6 +77,11 @@ class Site:
         own = (place for place in outside if not is_library(place.filename))
         librarys = (place for place in outside if not is_plumbing(place.filename))
         return next(itertools.chain(own, librarys, outside), None)
+
+    @property
+    def where(self) -> str:
+        """Its line, as in "train.py:18"."""
+        return str(self.line or UNKNOWN_LINE)
 
     @property
     def is_in_library(self) -> bool:

@@ -1,7 +1,6 @@
 """Explains one element: the way to it, and what it would be without the input at the way's end."""
 
 import itertools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -156,10 +155,8 @@ def _verdicts(sources: Sequence[_Source]) -> list[str]:
 
 
 def _place(link: Waypoint) -> str:
-    line = link.op.site.line
     notes = [
         *(f"iteration {n}" for n in link.iterations),
         *["backward pass"] * link.op.site.is_backward,
     ]
-    where = f"{os.path.basename(line.filename)}:{line.lineno}" if line else "an unknown line"
-    return where + f" ({', '.join(notes)})" * bool(notes)
+    return link.op.site.where + f" ({', '.join(notes)})" * bool(notes)

@@ -1,14 +1,13 @@
 """The probes that a marked trace holds. Compiled, they are nothing; a replay reads them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from jaxtui.jax_internals.ir.nodes import Program
 from jaxtui.jax_internals.ir.sites import Site
-from jaxtui.jax_internals.probes.lanes import Batch
-from jaxtui.jax_internals.probes.probe import Lowering
+from jaxtui.jax_internals.probes.mark import Mark
 from jaxtui.stops.stop import Frame
 
 LINE_SCOPE = "jaxtui line "
@@ -29,29 +28,6 @@ class MarkedVariable:
     """Why part of it may not be as it was at that line."""
     holds_refs: bool = False
     """They are read again at each line, since nothing shows whether they have changed."""
-
-
-class Mark:
-    """A `Probe` that does nothing."""
-
-    returns = 0
-    ordered = False
-    is_programs = False
-
-    def __repr__(self) -> str:
-        """The user has not asked for it, and need not hear if it is left out."""
-        return ""
-
-    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-        return ()
-
-    def stage(
-        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
-    ) -> Sequence[Any]:
-        return ()
-
-    def without(self, positions: frozenset[int]) -> None:
-        """In the backward pass it would be out of its place."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,0 +1,75 @@
+"""Tells whether bad integers do harm: the call is run as it is, and with them put right."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.analyses.checks.observing import compiled_quickly, stage_with
+from jaxtui.analyses.checks.watch import Watch, as_int32
+from jaxtui.jax_internals.arrays import is_key
+from jaxtui.jax_internals.ir.nodes import Op, Program
+from jaxtui.jax_internals.workbench import without_mesh
+from jaxtui.replay.walker.staging import Route
+from jaxtui.stops.arrays import Array
+
+
+class Trial:
+    """One compiled program gives both, so that they round alike. Keys come out as their bits."""
+
+    def __init__(self, program: Program, groups: Mapping[Watch, int]) -> None:
+        """The watches that have the same number are put right together."""
+        self._program = program
+        self._watches = {watch.op: (watch, group) for watch, group in groups.items()}
+        self._compiled = compiled_quickly(self._stage)
+
+    def as_it_is(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Array]:
+        """The outputs, and which of them are the same twice. A GPU may add in another order."""
+        one, other = self.outputs(arguments), self.outputs(arguments)
+        return one, are_same(one, other)
+
+    def outputs(
+        self, arguments: Sequence[Any], group: int = -1, numbers: Sequence[int] = (0,)
+    ) -> Sequence[Any]:
+        """In the group, the bad numbers from the least of these to the greatest are put right."""
+        chosen = np.array([min(numbers), max(numbers)]).astype(np.int32)
+        outputs: Sequence[Any] = self._compiled(np.int32(group), chosen, *arguments)
+        return outputs
+
+    def _stage(self, group: Any, chosen: Any, *arguments: Any) -> list[Any]:
+        def put_right(op: Op, operands: Sequence[Any], route: Route) -> Sequence[Any]:
+            watch, own = self._watches[op]
+            with without_mesh(keeps_manual_axes=True):
+                return watch.put_right(operands, functools.partial(choose, group == own))
+
+        def choose(is_due: Any, is_bad: Any, numbers: Any) -> Any:
+            numbers = as_int32(numbers)
+            return is_due & is_bad & (chosen[0] <= numbers) & (chosen[1] >= numbers)
+
+        outputs = stage_with(self._program, arguments, self._watches, put_right)
+        return [jax.random.key_data(x) if is_key(x) else x for x in outputs]
+
+
+def are_same(ones: Sequence[Any], others: Sequence[Any]) -> Array:
+    """For each pair. A NaN is the same as a NaN."""
+    if all(map(_is_on_one_cpu, (*ones, *others))):
+        pairs = zip(map(np.asarray, ones), map(np.asarray, others), strict=True)
+        with np.errstate(invalid="ignore"):
+            return np.array([same_elements(a, b).all() for a, b in pairs], bool)
+    return np.asarray(_are_same_on_devices(ones, others))
+
+
+def same_elements(one: Any, other: Any) -> Any:
+    return (one == other) | ((one != one) & (other != other))
+
+
+def _is_on_one_cpu(array: Any) -> bool:
+    return not isinstance(array, jax.Array) or [x.platform for x in array.devices()] == ["cpu"]
+
+
+@compiled_quickly
+def _are_same_on_devices(ones: Sequence[Any], others: Sequence[Any]) -> Any:
+    return jnp.array([same_elements(a, b).all() for a, b in zip(ones, others, strict=True)], bool)

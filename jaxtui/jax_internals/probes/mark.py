@@ -1,0 +1,31 @@
+"""The base of the probes that only say something to whoever reads the program."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtui.jax_internals.probes.lanes import Batch
+from jaxtui.jax_internals.probes.probe import Lowering, Probe
+
+
+class Mark:
+    """A `Probe` that does nothing."""
+
+    returns = 0
+    ordered = False
+    is_programs = False
+
+    def __repr__(self) -> str:
+        """The user has not asked for it, and need not hear if it is left out."""
+        return ""
+
+    def run(self, batch: Batch, condition: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+        return ()
+
+    def stage(
+        self, batch: Batch, condition: Any, arrays: Sequence[Any], where: Lowering
+    ) -> Sequence[Any]:
+        return ()
+
+    def without(self, positions: frozenset[int]) -> Probe | None:
+        """In the backward pass it would be out of its place."""
+        return None
