@@ -54,9 +54,66 @@ def test_a_part_of_an_array_and_a_weight_as_the_source():
     w = W.copy()
     w[1, 3] = 500
     said = why("errors[7]", evaluate, w, HEALTHY)
-    assert (
-        said.startswith("errors[7][3], its greatest element, is") and "from w[1, 3] = 500" in said
+    assert said.startswith("errors[7] at [3], its greatest element, is")
+    assert "from w[1, 3] = 500" in said
+
+
+@pytest.mark.parametrize(("part", "name"), [((11,), "[11]"), ((slice(None), 2), "[:, 2]")])
+def test_a_row_or_a_column_that_is_large_as_a_whole_is_named_as_one(part, name):
+    features = HEALTHY.copy()
+    features[part] *= 300
+    assert f"of it comes from features{name}, whose" in why("loss", evaluate, W, features)
+
+
+def test_a_whole_array_that_is_too_large():
+    assert "comes from all of w, whose" in why("loss", evaluate, 100 * W, HEALTHY)
+
+
+def test_a_wrong_label_is_named_with_its_example_and_no_weight_of_the_same_length():
+    def classify(w, features, labels):
+        logits = jax.nn.log_softmax(features @ w.T @ w)
+        loss = -logits[jnp.arange(32), labels].mean()
+        return loss
+
+    w, labels = np.tile(np.eye(4, dtype="f4"), (8, 1)), np.arange(32) % 4
+    features = np.eye(4, dtype="f4")[labels] + HEALTHY / 99
+    labels[11] = 0
+    assert "comes from features[11] and labels[11] = 0:" in why(
+        "loss", classify, w, features, labels
     )
+
+
+def test_a_large_row_that_no_argument_explains_is_not_called_even():
+    features = spiked((11, 2))
+
+    def closed_over(scale):
+        loss = (jnp.asarray(features) ** 2).mean() + scale
+        return loss
+
+    assert "is at index 11 of axis 0" in why("loss", closed_over, 1.0)
+
+
+@pytest.mark.parametrize("expression", ["errors.max()", "np.sqrt(errors[8:]).sum() / 2 + 1"])
+def test_an_expression_is_followed_like_the_call(expression):
+    assert "comes from features[11, 2] = -9999" in why(expression, evaluate, W, spiked((11, 2)))
+
+
+def test_an_element_of_an_argument_is_named_as_that():
+    said = why("features.min()", evaluate, W, spiked((11, 2)))
+    assert said.strip() == "features.min() is -9999: it is the argument features[11, 2]."
+
+
+def test_a_gradients_norm_and_a_models_own_name_for_its_weight():
+    @nnx.jit
+    def step(model, features):
+        loss, grads = nnx.value_and_grad(lambda model: (model(features) ** 2).mean())(model)
+        return loss, grads
+
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    model.kernel[...] = model.kernel[...].at[1, 3].set(500)
+    typed = ["r", "why sum((g**2).sum() for g in jax.tree.leaves(grads))"]
+    said = Talk(typed, jaxtui.record(step), model, HEALTHY).answers[-1]
+    assert "comes from model.kernel[1, 3] = 500" in said
 
 
 def test_a_small_divisor_is_the_source_of_a_large_quotient():
@@ -105,8 +162,9 @@ def test_at_a_compiled_stop_it_keeps_the_lane_and_the_frame():
     ("expression", "words"),
     [
         ("nothing", "NameError"),
-        ("loss + 1", "Name an array"),
-        ("errors[99]", "IndexError"),
+        ("float(loss)", "as you would under `jit`"),
+        ("errors[99]", "outside an axis of 32"),
+        ("errors.argmax()", "no array of floats"),
         ("3", "no array"),
     ],
 )

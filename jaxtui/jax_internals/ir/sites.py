@@ -48,6 +48,10 @@ class Site:
         return Site(source_info_util.SourceInfo(None, source_info_util.current_name_stack()))
 
     @staticmethod
+    def nowhere() -> "Site":
+        return Site(source_info_util.new_source_info())
+
+    @staticmethod
     def of_eager_operation() -> "Site":
         """In a backward pass JAX gives the frames of the forward one."""
         return Site(source_info_util.current())

@@ -25,6 +25,7 @@ class Waypoint:
     """An element on the way."""
 
     op: Op
+    slot: int
     iterations: tuple[int, ...]
     index: Index
     value: float
@@ -45,7 +46,8 @@ class Dominance:
         result = machine.local(run.output)
         if not (isinstance(result.dtype, np.dtype) and result.dtype.kind != "c"):
             return None
-        self.links.append(Waypoint(op, run.scene.iterations, index, float(result[index])))
+        slot, value = op.outputs[run.result], float(result[index])
+        self.links.append(Waypoint(op, slot, run.scene.iterations, index, value))
         floats = [at for at, slot in enumerate(op.inputs) if is_float(program.types[slot])]
         free = [at for at in floats if not program.is_constant(op.inputs[at])]
         if len(op.inputs) == 1 and run.values[0].shape == result.shape and not _is_mixing(op):

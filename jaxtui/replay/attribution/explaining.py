@@ -1,44 +1,51 @@
-"""Explains one element: the way to it, and what it would be without the input at the way's end."""
+"""Explains one element: the way to it, and what it would be without the inputs that are guessed."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from jaxtui.base import progress
 from jaxtui.base.text import number
 from jaxtui.engine.errors import CommandError
-from jaxtui.jax_internals.ir.nodes import Cond, Loop, ShardMap, Unreplayable
+from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.replay.attempt import replaying
-from jaxtui.replay.attribution.dominance import Dominance, Waypoint, greatest, typical
-from jaxtui.replay.attribution.naming import part_named
+from jaxtui.replay.attribution import guesses
+from jaxtui.replay.attribution.dominance import Waypoint, greatest
+from jaxtui.replay.attribution.experiment import Experiment, WayBack
+from jaxtui.replay.attribution.guesses import LEAST_SHARE, Guess
+from jaxtui.replay.attribution.naming import with_names_of_variables
+from jaxtui.replay.attribution.quantity import quantity_of
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.marks import tags_of
 from jaxtui.replay.recording.recording import Recording
-from jaxtui.replay.recording.snapshots import Cell, Lane
-from jaxtui.replay.walker.backward import follow
-from jaxtui.replay.walker.floats import is_float
-from jaxtui.replay.walker.machines import Machine, Shards
-from jaxtui.replay.walker.scene import Scene
+from jaxtui.replay.recording.snapshots import Lane
 from jaxtui.stops.stop import Explanation, Stop, Timeline
 from jaxtui.stops.summary import Index, unravel
 
 _MOST_SOURCES = 3
-_LEAST_SHARE = 0.2
+_PLAIN_SHARE = 0.4
+_AS_GOOD = 0.9
 
 
 @dataclass(frozen=True)
 class _Source:
-    """An element of an argument, and the value without it and those before it."""
+    """A guess that was tried, and the value without it and those before it."""
 
-    name: str
-    value: float
-    replaced_by: float
+    guess: Guess
     share: float
     outcome: float
+
+    @property
+    def counts(self) -> bool:
+        return self.share >= self.guess.least_share
+
+    @property
+    def is_plain(self) -> bool:
+        """No other guess needs to be tried."""
+        return self.guess.is_out_of_line and self.share >= _PLAIN_SHARE
 
 
 def with_explanations(timeline: Timeline, recording: Recording, call: Replayable) -> Timeline:
@@ -49,109 +56,122 @@ def with_explanations(timeline: Timeline, recording: Recording, call: Replayable
             raise CommandError("This frame is outside the recording. Go to one inside it.")
         sizes = entry.moment.batch
         lane = Lane(sizes, None if stop.lane is None else unravel(stop.lane, sizes))
-        cell, positions = part_named(expression, entry.snapshots[-1 - depth], lane)
+        snapshot, names = entry.snapshots[-1 - depth], stop.frames[frame].globals
+        quantity = quantity_of(expression, snapshot, lane, names)
         with progress.shown(f"why {expression}"), replaying() as attempt:
-            return _Question(call, recording, cell, stop.device.number or 0).answer(
-                expression, positions
-            )
+            named = with_names_of_variables(call, recording)
+            experiment = Experiment(named, quantity, stop.device.number or 0)
+            return _answer(expression, experiment, recording)
         raise CommandError(f"`{expression}` cannot be explained: {attempt.reason}.")
 
     return replace(timeline, explain=explain)
 
 
-class _Question:
-    def __init__(self, call: Replayable, recording: Recording, cell: Cell, device: int) -> None:
-        self._call, self._recording, self._cell, self._device = call, recording, cell, device
-
-    def answer(self, expression: str, positions: Any) -> Explanation:
-        scene = self._scene(self._call.arguments)
-        if not is_float(scene.program.types[self._cell.slot]):
-            raise Unreplayable("it is no float; `origin` goes to the line that made it")
-        array = scene.local(self._cell.slot)
-        within = greatest(array.reshape(-1)[positions])
-        index = unravel(int(positions[within]), array.shape)
-        if not np.isfinite(value := float(array[index])):
-            raise Unreplayable("it is not finite; `nonfinite` goes to the first such value")
-        self._check_against_recording(value, index)
-        subject = f"{expression}{list(within)}, its greatest element," if within else expression
-        sources, links = self._sources(scene, index, value)
-        made = f", made at {_place(links[0])}" if links else ""
-        summary = [f"{subject} is {number(value, 4)}{made}.", *_verdicts(sources)]
-        strong = [source for source in sources if source.share >= _LEAST_SHARE]
-        rows = [(f"{x.name} = {number(x.value, 4)}", None) for x in strong[:1]]
-        return Explanation(summary, [*rows, *self._rows(links if strong else links[:1])])
-
-    def _check_against_recording(self, value: float, index: Index) -> None:
-        if (contents := self._cell.stored.contents) is not None:
-            recorded = float(on_host(contents)[index])
-            if not np.isclose(value, recorded, rtol=0.02, atol=0):
-                raise Unreplayable(f"its replay gives {number(value, 4)}, and has drifted")
-
-    def _sources(
-        self, scene: Scene, index: Index, value: float
-    ) -> tuple[list[_Source], list[Waypoint]]:
-        """Each is put at its array's median, and the search starts again for what is left."""
-        arguments, left, sources = list(self._call.arguments), value, list[_Source]()
-        first: list[Waypoint] | None = None
-        while len(sources) < _MOST_SOURCES and value and abs(left) >= _LEAST_SHARE * abs(value):
-            end = follow(scene, self._cell.slot, index, dominance := Dominance())
-            first = dominance.links if first is None else first
-            if end is None or not is_float(arguments[end.operand]):
-                break
-            array = np.array(on_host(arguments[end.operand]))
-            before = float(array[end.index])
-            array[end.index] = typical(array) if array.size > 1 else 0
-            arguments[end.operand] = Machine().with_local(arguments[end.operand], array)
-            scene = self._scene(arguments)
-            outcome = float(scene.local(self._cell.slot)[index])
-            share = min((left - outcome) / value, 1) if np.isfinite(outcome) else 0
-            name = self._call.argument_name(end.operand) + str(list(end.index) or "")
-            sources.append(_Source(name, before, float(array[end.index]), share, outcome))
-            if share < _LEAST_SHARE:
-                break
-            left = outcome
-        return sources, first or []
-
-    def _scene(self, arguments: Sequence[Any]) -> Scene:
-        scene, address = Scene.of(self._call.program, arguments, Machine()), self._cell.address
-        for position, which in zip(address[::2], address[1::2], strict=True):
-            op = scene.program.ops[position]
-            if isinstance(op, Loop):
-                scene = scene.in_step(op, which)
-            elif isinstance(op, ShardMap):
-                scene = scene.in_shards(op, Shards(op).on(self._device))
-            elif isinstance(op, Cond):
-                scene = scene.in_branch(op)
-            if scene.program is not op.body_at(which):
-                raise Unreplayable("without its largest input, the call takes another branch")
-        return scene
-
-    def _rows(self, links: Sequence[Waypoint]) -> list[tuple[str, int | None]]:
-        """One for each line on the way, in the order in which they ran, with its last operation."""
-        rows = []
-        for _, group in itertools.groupby(links, lambda x: (x.op.site.line, x.iterations)):
-            link = next(group)
-            site, at = link.op.site, f" at {list(link.index)}" * bool(link.index)
-            position = self._recording.position_of(site, link.iterations) if tags_of(site) else None
-            rows.append((f"{_place(link)}: {link.op.name} → {number(link.value, 4)}{at}", position))
-        return rows[::-1]
-
-
-def _verdicts(sources: Sequence[_Source]) -> list[str]:
-    strong = [source for source in sources if source.share >= _LEAST_SHARE]
-    if strong:
-        return [
-            f"{x.share:.0%} of it comes from {x.name} = {number(x.value, 4)}: with"
-            f" {number(x.replaced_by, 2)} there{' too' * bool(at)}, it is {number(x.outcome, 4)}."
-            for at, x in enumerate(strong)
-        ]
-    if not sources:
-        return ["Its way back leads to no float among the call's arguments."]
-    share = max(sources[0].share, 0)
-    return [
-        f"It is spread evenly over its inputs: the likeliest, {sources[0].name}, accounts for"
-        f" {share:.0%}."
+def _answer(expression: str, experiment: Experiment, recording: Recording) -> Explanation:
+    experiment.check_indices()
+    index = greatest(experiment.values)
+    if not np.isfinite(value := float(experiment.values[index])):
+        raise Unreplayable("it is not finite; `nonfinite` goes to the first such value")
+    subject = f"{expression} at {list(index)}, its greatest element," if index else expression
+    if (way := experiment.way_back(index)) is None:
+        raise Unreplayable(f"it is {number(value, 4)}, and no float of the call adds to that")
+    term = _checked_term(experiment, way)
+    if way.end and not way.links and term == value:
+        name = experiment.call.argument_name(way.end.operand) + str(list(way.end.index) or "")
+        return Explanation([f"{subject} is {number(value, 4)}: it is the argument {name}."], [])
+    made = "made at" if term == value else "and its largest term is made at"
+    heading = f"{subject} is {number(value, 4)}"
+    heading += f", {made} {_place(way.links[0])}." if way.links else "."
+    sources = _sources(experiment, index, way)
+    if not (strong := [source for source in sources if source.counts]):
+        verdict = _no_source(sources, guesses.large_row(experiment, way))
+        return Explanation([heading, verdict], _rows(way.links[:1], recording))
+    verdicts = [
+        f"{x.share:.0%} of it comes from {x.guess.name}{x.guess.value}:"
+        f" {x.guess.instead}{' too' * bool(at)}, it is {number(x.outcome, 4)}."
+        for at, x in enumerate(strong)
     ]
+    first = strong[0].guess
+    start = first.name + first.value * first.value.startswith(" =")
+    return Explanation([heading, *verdicts], [(start, None), *_rows(first.links, recording)])
+
+
+def _checked_term(experiment: Experiment, way: WayBack) -> float:
+    """The recorded element that the way goes through."""
+    value = float(experiment.scene_of(way.cell).local(way.cell.slot)[way.index])
+    if (contents := way.cell.stored.contents) is not None:
+        recorded = float(on_host(contents)[way.index])
+        if not np.isclose(value, recorded, rtol=0.02, atol=0):
+            raise Unreplayable(f"its replay gives {number(value, 4)}, and has drifted")
+    return value
+
+
+def _sources(experiment: Experiment, index: Index, way: WayBack | None) -> list[_Source]:
+    """Each is taken out, and the search starts again for what is left. The last may not count."""
+    whole, sources = float(experiment.values[index]), list[_Source]()
+    while whole and way and (source := _likeliest(experiment, index, way, whole)):
+        sources.append(source)
+        is_small = abs(source.outcome) < LEAST_SHARE * abs(whole)
+        if not source.counts or is_small or len(sources) == _MOST_SOURCES:
+            break
+        experiment = experiment.changed(source.guess.arguments)
+        way = experiment.way_back(index)
+    return sources
+
+
+def _likeliest(experiment: Experiment, index: Index, way: WayBack, whole: float) -> _Source | None:
+    left = float(experiment.values[index])
+
+    def tried(guess: Guess) -> _Source:
+        outcome = float(experiment.changed(guess.arguments).values[index])
+        return _Source(
+            guess, min((left - outcome) / whole, 1) if np.isfinite(outcome) else 0, outcome
+        )
+
+    def is_as_good(one: _Source, other: _Source | None) -> bool:
+        return one.counts and (other is None or one.share >= _AS_GOOD * other.share)
+
+    def part_at_end(way: WayBack) -> _Source | None:
+        element = guesses.element_guess(experiment, way)
+        single, slices = tried(element) if element else None, guesses.slice_guesses(experiment, way)
+        return next((one for one in map(tried, slices) if is_as_good(one, single)), single)
+
+    best = part_at_end(way)
+    if not (best and best.is_plain) and (other := guesses.way_to_outlier(experiment, way)):
+        best = one if (one := part_at_end(other)) and is_as_good(one, best) else best
+    if best and best.is_plain:
+        return best
+    if (array := guesses.array_guess(experiment, way)) and is_as_good(one := tried(array), best):
+        return one
+    row = guesses.large_row(experiment, way)
+    example = guesses.example_guess(experiment, way, row) if row else None
+    return one if example and is_as_good(one := tried(example), best) else best
+
+
+def _no_source(sources: Sequence[_Source], large: guesses.LargeRow | None) -> str:
+    if large:
+        return (
+            f"No argument was found to account for it, but {large.share:.0%} of the result of"
+            f" {large.link.op.name} at {_place(large.link)} is at index {large.row} of axis"
+            f" {large.axis}."
+        )
+    if not sources:
+        return "No argument stands out, and its largest term leads to a constant or an integer."
+    return (
+        f"It is spread evenly over its inputs: the likeliest, {sources[0].guess.name}, accounts for"
+        f" {max(sources[0].share, 0):.0%}."
+    )
+
+
+def _rows(links: Sequence[Waypoint], recording: Recording) -> list[tuple[str, int | None]]:
+    """One for each line on the way, in the order in which they ran, with its last operation."""
+    rows = []
+    for _, group in itertools.groupby(links, lambda x: (x.op.site.line, x.iterations)):
+        link = next(group)
+        site, at = link.op.site, f" at {list(link.index)}" * bool(link.index)
+        position = recording.position_of(site, link.iterations) if tags_of(site) else None
+        rows.append((f"{_place(link)}: {link.op.name} → {number(link.value, 4)}{at}", position))
+    return rows[::-1]
 
 
 def _place(link: Waypoint) -> str:

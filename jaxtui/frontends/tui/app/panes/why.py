@@ -1,4 +1,4 @@
-"""The way of a NaN, from its birth to the output."""
+"""The way of a NaN, from its birth to the output, or that of the value of `why EXPR`."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,0 +1,122 @@
+"""Makes a small program of an expression, so that it can be followed like the call itself."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtui.base.text import error_line
+from jaxtui.capture.stack.templates import Slot, filler
+from jaxtui.engine.errors import CommandError
+from jaxtui.engine.expressions import compile_expression
+from jaxtui.inspection.variables.libraries import contents, traits
+from jaxtui.jax_internals.hooks.unwatched import unwatched
+from jaxtui.jax_internals.ir.flattening import flatten
+from jaxtui.jax_internals.ir.io_answers import IoAnswers
+from jaxtui.jax_internals.ir.nodes import Program
+from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.jax_internals.workbench import own_arithmetic, without_mesh
+from jaxtui.replay.recording.snapshots import BoundVariable, Cell, Lane, Snapshot
+from jaxtui.replay.walker.floats import is_float
+from jaxtui.stops.arrays import lane_index
+from jaxtui.stops.source import names_in
+
+_EXAMPLES = "Compute it from this frame's floats, as in `why loss` or `why abs(logits[3]).max()`."
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """The program has one output. Its inputs are recorded arrays, with all their lanes."""
+
+    program: Program
+    cells: Mapping[int, Cell]
+    """By position, the inputs that the output depends on."""
+
+
+def quantity_of(
+    expression: str, snapshot: Snapshot, lane: Lane, names: Mapping[str, Any]
+) -> Quantity:
+    """`names` are the frame's globals. It raises CommandError."""
+    try:
+        with unwatched(), own_arithmetic(), without_mesh():
+            cells, traced = _traced(compile_expression(expression), snapshot, lane, names)
+        program = flatten(traced, Site.nowhere(), IoAnswers())
+    except _NEEDS_VALUES:
+        raise CommandError(
+            f"`{expression}` turns an array into a Python or NumPy value, which cannot be followed"
+            " back. Write it as you would under `jit`."
+        ) from None
+    except Exception as error:  # noqa: BLE001  # The expression is the user's.
+        raise CommandError(f"{error_line(error).rstrip('.')}. {_EXAMPLES}") from None
+    needed = slots_behind(program, program.outputs)
+    used = {at: cells[at] for at, slot in enumerate(program.inputs) if slot in needed}
+    kinds = [program.types[slot] for slot in program.outputs]
+    if not (used and len(kinds) == 1 and is_float(kinds[0]) and kinds[0].size):
+        raise CommandError(
+            f"`{expression}` is no array of floats that this call computes. {_EXAMPLES} `origin`"
+            " goes to the line that made any variable."
+        )
+    return Quantity(program, used)
+
+
+def slots_behind(program: Program, slots: tuple[int, ...]) -> set[int]:
+    """These, and all that they are computed from."""
+    needed = set(slots)
+    for op in reversed(program.ops):
+        if not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+    return needed
+
+
+def with_cells(bound: BoundVariable, fill: Callable[[Cell, Slot], Any]) -> Any:
+    """The variable's value, with whatever `fill` gives for each of its recorded arrays."""
+    cells = dict(zip(bound.variable.slots, bound.cells, strict=True))
+    mapper = filler(lambda slot: fill(cell, slot) if (cell := cells.get(slot.position)) else slot)
+    return mapper(bound.variable.template)
+
+
+def _traced(
+    code: CodeType, snapshot: Snapshot, lane: Lane, names: Mapping[str, Any]
+) -> tuple[list[Cell], Any]:
+    known = snapshot.variables
+    variables = {name: known[name] for name in names_in(code) if name in known}
+    dtypes: dict[Cell, Any] = {}
+
+    def note(cell: Cell, slot: Slot) -> None:
+        if is_float(slot):
+            dtypes[cell] = slot.dtype
+
+    for bound in variables.values():
+        with_cells(bound, note)
+    cells = list(dtypes)
+
+    def evaluate(*arrays: Any) -> Any:
+        fill = functools.partial(_in_lane, dict(zip(cells, arrays, strict=True)), lane)
+        scope = {"jax": jax, "jnp": jnp, "np": np, **names}
+        scope |= {name: jnp for name, value in scope.items() if value is np}  # It takes tracers.
+        scope |= {name: with_cells(bound, fill) for name, bound in variables.items()}
+        value = eval(code, scope)
+        return contents(value) if "nnx.Variable" in traits(value) else value
+
+    types = [jax.ShapeDtypeStruct(cell.stored.shape, dtypes[cell]) for cell in cells]
+    return cells, jax.make_jaxpr(evaluate)(*types)
+
+
+def _in_lane(floats: Mapping[Cell, Any], lane: Lane, cell: Cell, slot: Slot) -> Any:
+    """Integers and booleans are as they were recorded, so they may be indices and masks."""
+    if cell not in floats:
+        return cell.value(slot, lane)
+    fits = lane.at is not None and lane.sizes[: len(cell.sizes)] == cell.sizes
+    index = lane_index(lane.at if fits and lane.at else (), cell.mapped)
+    return floats[cell][index] if index[1:] else floats[cell]
