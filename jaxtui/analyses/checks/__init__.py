@@ -1,8 +1,9 @@
 """Finds the mistakes that raise nothing and stay finite, and stops on their lines.
 
-Launches come in through `guard`, and single functions through `functions`. An `Examiner` puts each
-call of one trace to the checks, one module for each kind, and `report` makes a stop of a `Mistake`.
-The checks run programs of their own beside the user's, which stays as it is. Start with `examiner`.
+Launches come in through `guard`, code outside `jit` through `eager/`, and single functions through
+`functions`. An `Examiner` puts each call of one trace to the checks, one module for each kind, and
+`report` makes a stop of a `Mistake`. The checks run programs of their own beside the user's, which
+stays as it is. Start with `examiner`.
 """
 
 from collections.abc import Collection
@@ -14,3 +15,9 @@ def start(flags: Collection[str]) -> None:
     from jaxtui.analyses.checks.guard import check_everywhere
 
     check_everywhere()
+
+
+def end() -> None:
+    from jaxtui.analyses.checks.guard import check_no_more
+
+    check_no_more()

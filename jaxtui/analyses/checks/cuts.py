@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtui.analyses.checks.flow import PlacedOp, is_written_by_user
 from jaxtui.analyses.checks.mistake import Mistake, Reason
@@ -46,7 +47,9 @@ def mark_gradients(
                 zeros,
             )
             for (path, x), zeros in pairs
-            if isinstance(x, jax.Array) and is_plain_array(zeros) and may_be_zeros(zeros)
+            if isinstance(x, jax.Array | np.ndarray)
+            and is_plain_array(zeros)
+            and may_be_zeros(zeros)
         ]
         if suspects:
             arrays = [x for _, *pair in suspects for x in pair]

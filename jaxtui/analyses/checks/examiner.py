@@ -1,12 +1,13 @@
 """Puts the calls of one trace to all the checks, each as often as it needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxtui.analyses.checks.broadcasts import accidental_broadcasts
 from jaxtui.analyses.checks.cuts import cut_gradients
 from jaxtui.analyses.checks.flow import live_ops, placed_ops
 from jaxtui.analyses.checks.indices import index_watches
-from jaxtui.analyses.checks.keys import KeyCheck
+from jaxtui.analyses.checks.keys import KeyCheck, KeyHistory
 from jaxtui.analyses.checks.mistake import Mistake
 from jaxtui.analyses.checks.overflow import overflow_watches
 from jaxtui.analyses.checks.ranges import Ranges
@@ -16,7 +17,7 @@ from jaxtui.analyses.checks.updates import UpdateCheck
 from jaxtui.jax_internals.ir.passes import is_in_eager_forward_pass
 from jaxtui.replay.call import Replayable
 
-_KEY_CALLS = 3
+KEY_CALLS = 3
 
 
 class Examiner:
@@ -27,20 +28,23 @@ class Examiner:
         self._ops, self._live = list(placed_ops(program)), live_ops(program)
         ranges, live = Ranges(program), [x for x in self._ops if x.op in self._live]
         watches = [*index_watches(self._ops, program, ranges), *overflow_watches(live, ranges)]
-        self._sentinel = Sentinel(program, watches, is_in_eager_forward_pass())
-        self._keys = KeyCheck(program, self._ops, self._live)
-        names = list(map(call.argument_name, range(len(program.inputs))))
-        self.updates = UpdateCheck(program, names.__getitem__)
-        self.calls = 0
+        self.sentinel = Sentinel(program, watches, is_in_eager_forward_pass())
+        self.keys = KeyCheck(program, self._ops, self._live)
+        self.updates = UpdateCheck(program)
+        self._key_history, self._calls = KeyHistory(), 0
 
     def examine(self, call: Replayable) -> Iterator[Mistake]:
-        number, arguments = self.calls, call.arguments
-        self.calls += 1
+        number, arguments = self._calls, call.arguments
+        self._calls += 1
         if not number:
-            yield from accidental_broadcasts(self._ops, self._live)
-            yield from cut_gradients(self._ops)
-            yield from wrong_rules(self.program, self._ops, self._live, arguments)
-        if number < _KEY_CALLS:
-            yield from self._keys.examine(arguments)
-        yield from self._sentinel.examine(arguments, number)
-        yield from self.updates.examine(arguments, number)
+            yield from self.examine_structure(arguments)
+        if number < KEY_CALLS:
+            yield from self.keys.examine(arguments, self._key_history)
+        yield from self.sentinel.examine(arguments, number)
+        yield from self.updates.examine(call, number)
+
+    def examine_structure(self, arguments: Sequence[Any]) -> Iterator[Mistake]:
+        """What one call tells for all."""
+        yield from accidental_broadcasts(self._ops, self._live)
+        yield from cut_gradients(self._ops)
+        yield from wrong_rules(self.program, self._ops, self._live, arguments)

@@ -33,7 +33,7 @@ def check(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
             examiner = Examiner(call := run.replayable())
             mistakes = list(examiner.examine(call))
             for number in range(1, updates.CALLS):  # One call has to stand for several.
-                mistakes += examiner.updates.examine(call.arguments, number)
+                mistakes += examiner.updates.examine(call, number)
     if attempt.reason:  # An empty list would say that all is well.
         raise RuntimeError(f"{run.name} cannot be checked: {attempt.reason}.")
     firsts = {mistake.identity: mistake for mistake in reversed(mistakes)}

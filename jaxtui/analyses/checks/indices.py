@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -24,6 +24,9 @@ from jaxtui.stops.summary import Index
 _MODE = jax.lax.GatherScatterMode
 _TAKING = frozenset({"_take", "take_along_axis"})
 _INDEXING = _TAKING | {"_one_hot", "_where", "_gather", "_scatter_impl"}
+_NORMALISING = frozenset(
+    {"rewriting_take", "scatter_update", "dynamic_slice", "dynamic_update_slice"}
+)
 _ROUTINES, _OF_ARRAYS = frozenset({"numpy", "scipy", "image"}), ("indexing", "array_methods")
 _FIX = (
     "Check the data against the size. If this is padding, mask the result, or say what you mean"
@@ -155,6 +158,18 @@ def index_watches(ops: Sequence[PlacedOp], top: Program, ranges: Ranges) -> Iter
             for slot, size in zip(sources, watch.sizes, strict=True):
                 if program is top and (choice := _wrapping_data(top, slot)) and size > 1:
                     yield _Wrapped(choice, size)
+
+
+def eager_index_watches(ops: Sequence[PlacedOp], top: Program, ranges: Ranges) -> Iterator[Watch]:
+    """For one eager operation, whose program does not show where its indices have come from."""
+    for watch in index_watches(ops, top, ranges):
+        if isinstance(watch, _Bounded):
+            is_normalised = watch.is_normalised or not _NORMALISING.isdisjoint(
+                watch.op.site.functions
+            )
+            yield replace(watch, is_normalised=is_normalised)
+        elif not isinstance(watch, _Wrapped):
+            yield watch
 
 
 def _is_plain_indexing(op: Op) -> bool:

@@ -3,6 +3,7 @@
 import linecache
 import weakref
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,10 +12,19 @@ from jaxtui.analyses.checks.flow import PlacedOp
 from jaxtui.analyses.checks.mistake import Mistake, Reason
 from jaxtui.analyses.checks.observing import Observation, ObservedOp, in_first_steps
 from jaxtui.jax_internals.ir.nodes import Op, Program, Scan
+from jaxtui.jax_internals.ir.sites import SourceLine
 from jaxtui.jax_internals.stack.callback import is_hidden
 
 _STEPS = 3
 _SPLIT = "Give each draw a key of its own: `key, fresh = jax.random.split(key)`."
+
+
+@dataclass
+class KeyHistory:
+    """Of a function's last call. Each call of an eager one has a program of its own."""
+
+    draws: set[tuple[SourceLine | None, bytes]] = field(default_factory=set)
+    arguments: list[weakref.ref[Any]] = field(default_factory=list)
 
 
 class KeyCheck:
@@ -25,28 +35,26 @@ class KeyCheck:
         keys = {op: op.inputs for op in self._draws}
         self._observe = Observation(program, keys, _key_bits, in_first_steps(_STEPS))
         self._hoisted = [op for op, placed in self._draws.items() if _is_hoisted(placed)]
-        self._trains = any(x.op.site.is_backward and x.op in live for x in ops)
-        self._last_call: set[tuple[Op, bytes]] = set()
-        self._last_arguments: list[weakref.ref[Any]] = []
+        self.trains = any(x.op.site.is_backward and x.op in live for x in ops)
 
-    def examine(self, arguments: Sequence[Any]) -> Iterator[Mistake]:
+    def examine(self, arguments: Sequence[Any], last: KeyHistory) -> Iterator[Mistake]:
         yield from (_in_each_iteration(op, ()) for op in self._hoisted)
         first_uses: dict[tuple[bytes, bool], ObservedOp] = {}
         # With the very same arguments, a call is being timed or tested.
         own = [x for x in arguments if isinstance(x, jax.Array)]
-        is_repeat = own and [id(ref()) for ref in self._last_arguments] == list(map(id, own))
-        before = self._last_call if self._trains and not is_repeat else set()
-        self._last_call, self._last_arguments = set(), list(map(weakref.ref, own))
+        is_repeat = own and [id(ref()) for ref in last.arguments] == list(map(id, own))
+        before = last.draws if self.trains and not is_repeat else set()
+        last.draws, last.arguments = set(), list(map(weakref.ref, own))
         for seen in self._observe(arguments):
             (bits,) = seen.arrays
             for key in dict.fromkeys(row.tobytes() for row in bits.reshape(-1, bits.shape[-1])):
-                self._last_call.add((seen.op, key))
+                last.draws.add((seen.op.site.line, key))
                 # A loss and its gradient, computed apart, have to share their draws.
                 first = first_uses.setdefault((key, seen.op.site.is_differentiated), seen)
                 if first is not seen and not self._are_one_draw(first, seen):
                     yield _within_a_call(first, seen)
                     break
-                if (seen.op, key) in before:
+                if (seen.op.site.line, key) in before:
                     yield _in_each_call(seen)
                     break
 

@@ -16,7 +16,7 @@ from jaxtui.jax_internals.ir.nodes import Op, Program
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.replay.walker.shortcuts import shortcut
 
-_MAX_SIZE = 1 << 18
+MAX_SIZE = 1 << 18
 _RELABEL_KEYS = ("random_wrap", "random_unwrap")
 """JAX compiles nothing for them."""
 
@@ -34,7 +34,7 @@ class HostSlice:
         self.ops.reverse()
         types = [program.types[slot] for slot in self._needed]
         self._is_simple = not any(op.bodies for op in self.ops) and not any(
-            is_float(kind) or kind.size > _MAX_SIZE for kind in types
+            is_float(kind) or kind.size > MAX_SIZE for kind in types
         )
 
     def values(self, arguments: Sequence[Any]) -> dict[int, Any] | None:

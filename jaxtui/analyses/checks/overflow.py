@@ -73,7 +73,7 @@ def overflow_watches(ops: Sequence[PlacedOp], ranges: Ranges) -> Iterator[Watch]
         op, types = placed.op, placed.program.types
         if op.name not in _IN_FLOATS or op not in ranges.may_wrap or placed.is_in_solver:
             continue
-        if "_randint" in op.site.builtins:  # It gets from its lower bound to the upper by wrapping.
+        if "randint" in op.site.functions:  # It gets from its lower bound to the upper by wrapping.
             continue
         if not all(_is_signed(types[slot].dtype) for slot in (*op.inputs, *op.outputs)):
             continue

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 from jaxtui.analyses.checks.flow import placed_ops
 from jaxtui.analyses.checks.mistake import Mistake
+from jaxtui.capture.stack.callers import bare_frame, stop_in_callers
 from jaxtui.jax_internals.ir.nodes import Loop, Op, Program, Unreplayable
+from jaxtui.jax_internals.ir.sites import Site, SourceLine
 from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.replay.attempt import replaying
 from jaxtui.replay.call import Replayable
+from jaxtui.replay.eager_frames import as_kept, stop_around
 from jaxtui.replay.op_stop import SeenOp, stop_at
 from jaxtui.replay.walker.forward import BodyRun, Observer, Value, Walker
 from jaxtui.replay.walker.loops import LoopRun
 from jaxtui.replay.walker.machines import Machine
-from jaxtui.stops.stop import Stop
+from jaxtui.stops.stop import Frame, Stop
 
 
 def stop_for(
@@ -27,8 +30,33 @@ def stop_for(
     if attempt.reason:
         seen = SeenOp(mistake.op, Machine(), iterations_of(mistake, call.program))
         stop = stop_at(seen, replace(call, program=Program()), base, why_unmarked=attempt.reason)
+    return _worded(stop, mistake)
+
+
+def eager_stop_for(mistake: Mistake, call: Replayable, frames: Sequence[Frame]) -> Stop:
+    """`frames` are those that were kept when its operation ran."""
+    op, rule = mistake.op, mistake.elsewhere
+    seen = SeenOp(op, Machine(), iterations_of(mistake, call.program))
+    with replaying(is_interruptible=True):
+        seen = _seen(op, mistake.steps, call)
+    base = stop_in_callers()
+    if rule and frames and _is_in(frames[0], rule):
+        # JAX gives the operations of a backward rule the traceback of the forward call.
+        base = replace(base, frames=tuple(map(as_kept, frames)), top=0)
+        stop = stop_at(replace(seen, op=replace(op, site=Site.nowhere())), call, base)
+        return _worded(replace(stop, backward=op.site.is_backward), mistake)
+    return _worded(stop_at(seen, call, stop_around(frames, op.site, base)), mistake)
+
+
+def _worded(stop: Stop, mistake: Mistake) -> Stop:
+    if (rule := mistake.elsewhere) and not stop.timeline and not _is_in(stop.place, rule):
+        stop = replace(stop, frames=(bare_frame(rule), *stop.frames[stop.top :]), top=0)
     notices = mistake.description, mistake.hint, *stop.notices
     return replace(stop, reason=str(mistake.reason), notices=notices)
+
+
+def _is_in(frame: Frame, rule: SourceLine) -> bool:
+    return (frame.filename, frame.qualname) == (rule.filename, rule.qualname)
 
 
 def iterations_of(mistake: Mistake, program: Program) -> tuple[int, ...]:

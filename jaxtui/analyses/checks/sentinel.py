@@ -21,6 +21,9 @@ from jaxtui.analyses.checks.watch import Watch, as_int32
 from jaxtui.jax_internals.ir.nodes import Op, Program
 
 REMEMBERED = 8
+_FIRST_RETRIAL = 256
+"""What masks a number may be a rate of zero, or weights that start as zeros. Each trial costs three
+calls, so the next comes when the number of calls has doubled."""
 _INT32 = np.iinfo(np.int32)
 
 
@@ -51,6 +54,9 @@ class Sentinel:
         self.trial = Trial(program, {watch: self._positions[watch.op] for watch in watches})
 
     def examine(self, arguments: Sequence[Any], call: int) -> Iterator[Mistake]:
+        if call >= _FIRST_RETRIAL and not call & (call - 1):
+            for line in self._lines:
+                line.harmless.clear()
         is_on = np.array([line.resumes_at <= call for line in self._lines], bool)
         if not is_on.any():
             return

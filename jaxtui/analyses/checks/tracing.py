@@ -24,6 +24,10 @@ def note_everywhere() -> None:
     _everywhere.set()
 
 
+def note_no_more() -> None:
+    _everywhere.clear()
+
+
 @contextmanager
 def noting() -> Iterator[None]:
     _install()
@@ -32,15 +36,20 @@ def noting() -> Iterator[None]:
 
 
 def _is_on() -> bool:
-    return (_everywhere.is_set() or _in_block.value) and (is_staging() or is_recorded())
+    return _everywhere.is_set() or _in_block.value
+
+
+def _takes_marks() -> bool:
+    return _is_on() and (is_staging() or is_recorded(even_passively=True))
 
 
 @functools.cache
 def _install() -> None:
-    differentiation.observe(lambda: mark_gradients if _is_on() else None)
+    differentiation.observe(lambda: mark_gradients if _takes_marks() else None)
     intentions.observe(_is_on, _on_custom_call)
 
 
 def _on_custom_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
-    with faults_reported("note a custom rule"):
-        mark_call(function, arguments, keywords)
+    if _takes_marks():
+        with faults_reported("note a custom rule"):
+            mark_call(function, arguments, keywords)

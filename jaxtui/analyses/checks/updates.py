@@ -1,7 +1,7 @@
 """`update lost`: what is added to a state is rounded away, call after call."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxtui.analyses.checks.mistake import Mistake, Reason
 from jaxtui.analyses.checks.observing import Observation, in_first_steps
 from jaxtui.base.text import number
 from jaxtui.jax_internals.ir.nodes import Op, Program
+from jaxtui.replay.call import Replayable
 from jaxtui.replay.walker.floats import is_float
 
 CALLS = 3
@@ -24,20 +25,21 @@ _CASTS = ("convert_element_type", "sharding_constraint")
 class UpdateCheck:
     """Each look runs the call once more, so it looks at three calls in a row, ever more rarely."""
 
-    def __init__(self, program: Program, name_of: Callable[[int], str]) -> None:
-        self._program, self._name_of = program, name_of
+    def __init__(self, program: Program) -> None:
+        self._program = program
         self._states = dict(_updates_in(program))
         slots = {op: op.inputs for op in self._states}
         self._observe = Observation(program, slots, self._measure, in_first_steps(1))
         self._first_sizes: dict[Op, float] = {}
         self._streaks: defaultdict[Op, list[float]] = defaultdict(list)
 
-    def examine(self, arguments: Sequence[Any], call: int) -> Iterator[Mistake]:
-        since = call if call < 16 else call - (1 << call.bit_length() - 1)
+    def examine(self, call: Replayable, count: int) -> Iterator[Mistake]:
+        """`count` is that of the calls before this one."""
+        since = count if count < 16 else count - (1 << count.bit_length() - 1)
         if since >= CALLS:
             self._streaks.clear()
             return
-        for seen in self._observe(arguments):
+        for seen in self._observe(call.arguments):
             op, (share, size, state_size) = seen.op, map(float, seen.arrays)
             first = self._first_sizes.setdefault(op, size)
             # One that has shrunk has converged, as has one that a float twice as long would lose.
@@ -48,7 +50,7 @@ class UpdateCheck:
                 continue
             (streak := self._streaks[op]).append(size)
             if len(streak) == CALLS and streak[-1] < 1.2 * streak[0]:  # Else it is warming up.
-                yield self._mistake(op, share, size, state_size)
+                yield self._mistake(call, op, share, size, state_size)
 
     def _measure(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         slot, side = self._states[op]
@@ -66,9 +68,11 @@ class UpdateCheck:
         parts = is_same.astype(np.float32), jnp.abs(update), jnp.abs(state)
         return [jnp.where(moves, part, 0).sum() / count for part in parts]
 
-    def _mistake(self, op: Op, share: float, size: float, state_size: float) -> Mistake:
+    def _mistake(
+        self, call: Replayable, op: Op, share: float, size: float, state_size: float
+    ) -> Mistake:
         slot = self._states[op][0]
-        name = self._name_of(self._program.inputs.index(slot))
+        name = call.argument_name(self._program.inputs.index(slot))
         return Mistake(
             Reason.UPDATE,
             op,

@@ -75,7 +75,7 @@ class EagerWatch:
         checker.show_tested = self._show_tested
 
     def start(self) -> None:
-        eager_ops.listen(self._on_operation)
+        eager_ops.listen("NaNs", self._on_operation)
         leaving.listen(self._on_read, self._on_gradient)
         checks.listen(self._on_throw)
         atexit.register(self._settle_pending)
@@ -110,7 +110,7 @@ class EagerWatch:
             self._tested.forget_the_dead()
             self._makers.forget_the_dead()
             if not self._makers.entries:
-                leaving.watch_numpy(False)
+                leaving.watch_numpy(self._on_read, False)
 
     def _keep(
         self, function: Any, given: Any, operands: list[Any], outputs: list[Any], trouble: list[str]
@@ -136,7 +136,7 @@ class EagerWatch:
             kept.replayable, kept.size = None, 0
         LINEAGE.keep(kept, ((at, output) for at, output in enumerate(outputs) if trouble[at]))
         if has_nan:
-            leaving.watch_numpy(True)
+            leaving.watch_numpy(self._on_read, True)
 
     def _note_test(self, flags: list[Any], sources: list[Any]) -> None:
         for source in sources if flags else ():

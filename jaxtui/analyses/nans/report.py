@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtui.analyses.nans import births, causes, wording
+from jaxtui.analyses.nans import causes, wording
 from jaxtui.analyses.nans.blame import Finding
 from jaxtui.analyses.nans.failure import FailedCheck
 from jaxtui.analyses.nans.lane import lanes_of
@@ -15,6 +15,7 @@ from jaxtui.inspection.variables.paths import arrays_by_path
 from jaxtui.jax_internals.arrays import tiling_of
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.replay.call import Replayable
+from jaxtui.replay.eager_frames import stop_around
 from jaxtui.replay.op_stop import stop_at, with_variables
 from jaxtui.replay.recording.marks import lines_of, module_of
 from jaxtui.stops.origin import NanOrigin
@@ -50,7 +51,7 @@ def of_finding(
     if link is None:
         return _of_argument(finding, base, outcome)
     eager_site = link.kept and link.kept.site
-    around = births.stop_around(link.kept, link.op.site, base) if link.kept and eager_site else base
+    around = stop_around(link.kept.frames, link.op.site, base) if link.kept and eager_site else base
     why = why_unmarked if hunt.call is call else "its call has returned"
     lanes = functools.partial(lanes_of, finding.trail, link)
     way = [one if one and one.kept is link.kept else None for _, one in chain]

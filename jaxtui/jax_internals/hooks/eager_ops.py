@@ -15,12 +15,37 @@ from jaxtui.jax_internals.hooks.second_trace import trace_only
 
 OnOperation = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
 """Gets the function, its arguments, its keywords and its result."""
+_PREFIX = "eager operations, for "
 
 
-def listen(listener: OnOperation) -> None:
+def listen(purpose: str, listener: OnOperation) -> None:
     """It is also called for our own operations, and must return at once if `is_unwatched`."""
-    launch_hook.after_eager["listener"] = listener
-    post_hook.listen("eager operations", listener)
+    launch_hook.after_eager["listener"] = _after_first_call
+    post_hook.listen(_PREFIX + purpose, listener)
+
+
+def _after_first_call(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    for purpose, listener in tuple(post_hook.listeners.items()):
+        if purpose.startswith(_PREFIX):
+            listener(function, args, kwargs, result)
+
+
+def call_again(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operation that a listener has heard of on other arguments, in the same executable."""
+    result = function(*args, **kwargs)
+    return result[0] if _is_first_call(function) else result
+
+
+def name_of(function: Any) -> str:
+    """That of the primitive, or of JAX's function, in an operation that a listener has heard of."""
+    name = (
+        function.keywords["name"] if _is_first_call(function) else getattr(function, "__name__", "")
+    )
+    return str(name)
+
+
+def _is_first_call(function: Any) -> bool:
+    return isinstance(function, functools.partial) and function.func is launch_hook.on_launch
 
 
 def launch_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:

@@ -3,28 +3,35 @@
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import core, source_info_util
 
+from jaxtui.base.faults import report_fault
+from jaxtui.base.text import error_line
 from jaxtui.jax_internals.arrays import held_in, is_ref
 from jaxtui.jax_internals.hooks.io_callbacks import noted_in
-from jaxtui.jax_internals.ir.flattening import ProgramBuilder
+from jaxtui.jax_internals.ir.flattening import ProgramBuilder, as_type
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.nodes import Program, Unreplayable
 from jaxtui.jax_internals.ir.refs import uses_refs, without_refs
 from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.jax_internals.stack.tracing import current_traces
 
+OnNoted = Callable[[int, Sequence[Any]], None]
+"""Gets the number of operations so far, and the results of the last."""
+
 
 class EagerTrace(core.EvalTrace):
     """Stands in for JAX's trace of eager code. `program` gives what it has seen."""
 
-    def __init__(self, arguments: Sequence[Any]) -> None:
+    def __init__(self, arguments: Sequence[Any], on_noted: OnNoted | None = None) -> None:
+        """With `on_noted` it is passive: the call is the program's own, and must run as ever."""
         super().__init__()
+        self.on_noted = on_noted
         self.answers = IoAnswers()
         self._builder = ProgramBuilder(self.answers)
         self.arguments = list(map(_as_it_is_now, arguments))
@@ -75,6 +82,9 @@ class EagerTrace(core.EvalTrace):
             )
         except Unreplayable as error:
             self._failure = error
+        except Exception as error:  # noqa: BLE001  # The program's operation has succeeded.
+            report_fault(error, "write down an eager operation")
+            self._failure = Unreplayable(error_line(error))
         return results
 
     def _with_refs(self, primitive: Any, args: Any, params: Any) -> Any:
@@ -132,6 +142,8 @@ class EagerTrace(core.EvalTrace):
             self._remember(result, slot)
             if _is_scalar_float(result):
                 self._scalars.append(result)
+        if self.on_noted:
+            self.on_noted(self._builder.count, results)
 
     def _remember(self, array: Any, slot: int) -> None:
         is_jax = isinstance(array, jax.Array) and hasattr(type(array), "__weakref__")
@@ -152,6 +164,9 @@ class EagerTrace(core.EvalTrace):
         is_view = base is not None and base.shape == array.shape and id(base) in self._slots
         if is_view and not self._has_changed(base, self._slots[id(base)][1]):
             return self._slot_of(base)
+        for argument, slot in zip(self.arguments, self._inputs, strict=True):
+            if _is_narrowed(array, argument):
+                return slot
         kept = _as_it_is_now(array)
         return self._builder.constant(
             kept, core.typeof(kept if is_ref(array) else array), self._site
@@ -166,6 +181,16 @@ def _as_it_is_now(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
+def _is_narrowed(array: Any, argument: Any) -> bool:
+    """JAX makes a 32-bit copy of a 64-bit NumPy argument before our trace gets it."""
+    if not (isinstance(array, np.ndarray) and isinstance(argument, np.ndarray) and array.size > 1):
+        return False
+    if array.shape != argument.shape or array.dtype == argument.dtype:
+        return False
+    narrow = as_type(argument, core.typeof(argument))
+    return bool(narrow.dtype == array.dtype and narrow.tobytes() == array.tobytes())
+
+
 def _is_scalar_float(value: Any) -> bool:
     kind = core.typeof(value)
     is_scalar = isinstance(kind, core.ShapedArray) and not kind.shape
@@ -176,8 +201,10 @@ def _is_nan_number(value: Any) -> bool:
     return isinstance(value, float | np.floating) and bool(np.isnan(value))
 
 
-def is_recorded() -> bool:
+def is_recorded(even_passively: bool = False) -> bool:
     traces = list(current_traces())
     # An eager `shard_map` compiles each primitive on its own.
     is_sharded = any(type(trace).__name__ == "ShardMapTrace" for trace in traces)
-    return bool(traces) and isinstance(traces[-1], EagerTrace) and not is_sharded
+    if is_sharded or not (traces and isinstance(last := traces[-1], EagerTrace)):
+        return False
+    return even_passively or last.on_noted is None

@@ -31,6 +31,8 @@ def _scattering(update: Any) -> Any:
     @functools.wraps(update)
     def scatter_update(*arguments: Any, **keywords: Any) -> Any:
         is_asked = signature.bind(*arguments, **keywords).arguments.get("mode") is not None
+        # Nothing shows then that `jnp.where(keep, i, len(x))` has sent an index away on purpose.
+        is_asked |= bool(jax.config.values["jax_disable_jit"])
         if not (is_asked and any(is_on() for is_on, _ in _observers)):
             return update(*arguments, **keywords)
         with jax.named_scope(ASKED_SCOPE):

@@ -20,6 +20,7 @@ _CONVERSIONS = frozenset({
 })  # fmt: skip
 _on_read: list[OnRead] = []
 _on_gradient: list[OnGradient] = []
+_waiting: set[OnRead] = set()
 
 
 def listen(on_read: OnRead, on_gradient: OnGradient) -> None:
@@ -29,13 +30,15 @@ def listen(on_read: OnRead, on_gradient: OnGradient) -> None:
         one.install()
 
 
-def watch_numpy(is_wanted: bool) -> None:
+def watch_numpy(listener: OnRead, is_wanted: bool) -> None:
     """NumPy reads a CPU's array with no call of Python, so its own functions have to tell.
 
-    A program may compare those by identity, so they are replaced only while there is a NaN to read.
+    A program may compare those by identity, so they are replaced only while a listener waits for
+    an array to be read.
     """
+    _waiting.add(listener) if is_wanted else _waiting.discard(listener)
     for one in _FOR_NUMPY:
-        one.install() if is_wanted else one.uninstall()
+        one.install() if _waiting else one.uninstall()
 
 
 def is_in_grad() -> bool:

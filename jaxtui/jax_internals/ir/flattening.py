@@ -61,6 +61,11 @@ class ProgramBuilder:
     def __init__(self, answers: IoAnswers) -> None:
         self._program, self._answers = Program(), answers
 
+    @property
+    def count(self) -> int:
+        """Of the operations so far."""
+        return len(self._program.ops)
+
     def new_slot(self, aval: Any) -> int:
         if "Ref" in type(aval).__name__:
             raise Unreplayable("it uses a Ref, which changes in place")

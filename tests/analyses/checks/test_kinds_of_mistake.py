@@ -94,7 +94,7 @@ def only_the_gradient_goes_astray(x, tokens):
 def asked_for(x, i):
     x = jnp.asarray(x)
     read = x.at[i].get(mode="clip") + x.at[i].get(mode="fill", fill_value=0)
-    return read, x.at[i].add(1, mode="drop"), jnp.bincount(i, length=3)
+    return read, x.at[i].get(mode="fill"), x.at[i].add(1, mode="drop"), jnp.bincount(i, length=3)
 
 
 @case(X, ints(0, -100, 2, 9, -1))

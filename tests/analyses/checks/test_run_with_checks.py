@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxtui
+from tests.support.manual import blocks
 from tests.support.programs import RUN
 
 HERE = Path(__file__).parent
@@ -40,6 +41,15 @@ def test_a_late_bad_index_stops_once_in_its_iteration_and_the_results_stay(progr
     assert re.search(r"found 1 mistake:\n +program.py:\d+: index out of range", said)
 
 
+def test_a_number_that_was_harmless_at_first_is_tried_again(programs):
+    program = """
+    step = jax.jit(lambda table, rate, i: rate * table[i])
+    for call in range(260):
+        step(jnp.arange(3.0), float(call), 7)
+    """
+    assert len(headers(programs.run(program, command=CHECKED, typed="c").stdout)) == 1
+
+
 def test_what_takes_several_calls_to_see(programs):
     program = """
     @jax.jit
@@ -69,6 +79,7 @@ def test_what_takes_several_calls_to_see(programs):
     """
     said = programs.run(program, command=CHECKED, typed="c" * 9).stdout
     assert headers(said) == ["<lambda>: key reused (hit 1)", "count: update lost (hit 1)"]
+    assert "of the update to clock vanishes" in said
 
 
 def test_it_combines_with_nans_and_says_once_what_it_cannot_examine(programs):
@@ -85,6 +96,47 @@ def test_it_combines_with_nans_and_says_once_what_it_cannot_examine(programs):
         "<lambda>: index out of range", "<lambda>: NaN from log",
     ]  # fmt: skip
     assert (said.count("cannot examine"), said.count("once\n")) == (1, 2)
+
+
+def test_it_combines_with_against(programs):
+    program = """
+    @jax.jit
+    def total(x, i):
+        picked = x[i]
+        return picked, (picked + 300) - 300
+
+    total(jnp.linspace(0, 1, 64, dtype="bfloat16"), jnp.arange(1, 65))
+    """
+    command = [*RUN, "--checks", "--against", "float32", "program.py"]
+    first, second = headers(programs.run(program, command=command, typed="cc").stdout)
+    assert first.startswith("total: index out of range")
+    assert second.startswith("total: amplified rounding")
+
+
+TWO_ON_A_LINE = """
+@jax.jit
+def total(x, i, count):
+    return x[i] + count * count
+
+print("result", total(jnp.arange(3), 5, 50_000))
+"""
+
+
+def test_two_findings_on_a_line_are_disabled_each_by_itself(programs):
+    said = programs.run(TWO_ON_A_LINE, command=CHECKED, typed=["disable", "c", "b", "c"]).stdout
+    assert headers(said) == ["total: index out of range (hit 1)", "total: integer overflow (hit 1)"]
+    rows = re.findall(r"^ *\S* *\d +program.py:\d+.*", said, re.M)[-2:]
+    assert [("index" in row, "disabled" in row) for row in rows] == [(True, True), (False, False)]
+
+
+def test_without_a_terminal_each_finding_is_a_dump_and_is_listed_at_exit(programs):
+    programs.write(TWO_ON_A_LINE)
+    said = programs.submit(under=CHECKED[1:-1]).finish()
+    listed = re.findall(r"program.py:\d+: (.*)", said.partition("found 2 mistakes")[2])
+    assert listed == ["index out of range", "integer overflow"] and "result -1794967294" in said
+    first, _ = programs.dumps
+    opened = programs.jaxtui("open", first, typed=["p int(i), op_in0.shape", "q"]).stdout
+    assert "Index 5 is outside an axis of 3" in opened and "(5, (3,))" in opened
 
 
 def test_under_an_eager_grad_only_the_loss_tells_of_harm(programs):
@@ -121,7 +173,8 @@ def test_on_a_mesh_padding_is_quiet_and_a_bad_label_has_its_place(programs, kind
 
 
 def test_it_says_so_if_nothing_was_compiled(programs):
-    assert "no compiled call" in programs.run("jnp.ones(2)[5]", command=CHECKED).stdout
+    said = programs.run("jnp.ones(2)[5]", command=CHECKED).stdout
+    assert "no compiled call" in said and "lost updates nowhere" in said and not headers(said)
 
 
 def test_check_refuses_what_it_cannot_take():
@@ -129,6 +182,19 @@ def test_check_refuses_what_it_cannot_take():
         jaxtui.check(jnp.ones(2))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: jaxtui.check(jnp.sin, x))(1.0)
+
+
+@pytest.mark.parametrize(
+    ("number", "name", "flag"), [(0, "train.py", "--checks"), (1, "spike.py", "--step")]
+)
+def test_the_manuals_sessions_are_real(programs, number, name, flag):
+    (_, code), (_, session) = (blocks(kind, "checks.md")[number] for kind in ("py", "text"))
+    (programs.folder / name).write_text(code)
+    typed = re.findall(r"^\(jaxtui\) (.*)", session, re.M)
+    said = programs.run(command=[*RUN, flag, name], typed=typed).stdout
+    assert (
+        re.sub(r"\(jaxtui\) .*", "", said).split() == re.sub(r"\(jaxtui\) .*", "", session).split()
+    )
 
 
 def run_file(programs, name, *arguments, flags=("--checks",)):

@@ -1,0 +1,162 @@
+"""Follows a bad index or an overflow through eager code, until it is masked or does harm.
+
+Each array that would be different had the number been right has a twin that says how. An operation
+on such an array is repeated on the twin, and where the results are the same, the twin is dropped.
+It is harm if the program reads an array that has a twin, or gets one as a loss or a gradient.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxtui.analyses.checks import findings
+from jaxtui.analyses.checks.mistake import Mistake
+from jaxtui.analyses.checks.report import eager_stop_for
+from jaxtui.analyses.checks.trial import Trial, are_same, same_elements
+from jaxtui.base.by_array import ByArray
+from jaxtui.base.faults import faults_reported
+from jaxtui.jax_internals.arrays import is_key
+from jaxtui.jax_internals.hooks import leaving
+from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
+from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.jax_internals.stack import tracing
+from jaxtui.jax_internals.stack.callback import find_origin
+from jaxtui.replay.attempt import replaying
+from jaxtui.replay.call import Replayable
+from jaxtui.replay.walker.floats import is_float
+from jaxtui.stops.stop import Frame, Stop
+
+HandOn = Callable[[Sequence[Any]], None]
+"""Takes the real results of a compiled call."""
+_MAX_SUSPECTS = 8
+
+
+@dataclass(eq=False)
+class BadNumber:
+    """A suspect: one number of one eager operation, which is a mistake if it does harm."""
+
+    mistake: Mistake
+    call: Replayable
+    frames: Sequence[Frame]
+    twins: ByArray[Any] = field(default_factory=ByArray)
+
+    def reaches(self, arrays: Sequence[Any]) -> bool:
+        return any(self.twins.get(array) is not None for array in arrays)
+
+    def with_twins(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x if (twin := self.twins.get(x)) is None else twin, tree)
+
+    def note_twins(self, results: Sequence[Any], twins: Sequence[Any]) -> None:
+        """Both have come from the same executable."""
+        pairs = [pair for pair in zip(results, twins, strict=True) if not is_key(pair[0])]
+        is_same = are_same([real for real, _ in pairs], [twin for _, twin in pairs])
+        for (real, twin), same in zip(pairs, is_same, strict=True):
+            if not same and real.dtype == twin.dtype:
+                self.twins.set(real, twin)
+
+    def note_changes(
+        self, results: Sequence[Any], before: Sequence[Any], after: Sequence[Any]
+    ) -> None:
+        """A trial rounds in its own way, so a twin takes only the elements that it has changed."""
+        triples = zip(results, before, after, are_same(before, after), strict=True)
+        for real, old, new, is_same in triples:
+            if not (is_same or is_key(real)):
+                self.twins.set(real, jnp.where(same_elements(old, new), real, new))
+
+
+class BadNumbers:
+    """The suspects that still have a twin. Each costs what it reaches a second run."""
+
+    def __init__(self) -> None:
+        self.living: Sequence[BadNumber] = ()
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        leaving.listen(self._on_read, self._on_gradient)
+
+    def end(self) -> None:
+        self._keep(lambda old: ())
+
+    def add(self, suspect: BadNumber) -> None:
+        self._keep(lambda old: [*old, suspect][-_MAX_SUSPECTS:])
+
+    def reaching(self, arrays: Sequence[Any]) -> list[BadNumber]:
+        for suspect in self.living:
+            suspect.twins.forget_the_dead()
+        if not all(map(_is_open, self.living)):
+            self._keep(lambda old: list(filter(_is_open, old)))
+        return [suspect for suspect in self.living if suspect.reaches(arrays)]
+
+    def follow_into_call(
+        self, arguments: Sequence[Any], trial: Trial, trains: bool
+    ) -> HandOn | None:
+        """Before a compiled call. It is harm if it changes a step of training, or a loss."""
+        if not (suspects := self.reaching(arguments) if self.living else ()):
+            return None
+        with replaying() as attempt:
+            before, is_steady = trial.as_it_is(arguments)
+            changes = {
+                one: list(_outputs(trial, one.with_twins(arguments), before, is_steady))
+                for one in suspects
+            }
+            is_final = [trains or (x.size == 1 and is_float(x)) for x in before]
+            harmful = [x for x in suspects if (~are_same(before, changes[x]) & is_final).any()]
+        if attempt.reason:
+            return None
+        for suspect in harmful:
+            _show(suspect, "It changes the results of the compiled call")
+
+        def hand_on(results: Sequence[Any]) -> None:
+            with replaying():
+                for suspect in filter(_is_open, suspects):
+                    suspect.note_changes(results, before, changes[suspect])
+
+        return hand_on
+
+    def _keep(self, change: Callable[[Sequence[BadNumber]], Sequence[BadNumber]]) -> None:
+        with self._lock:
+            self.living = change(self.living)
+            leaving.watch_numpy(self._on_read, bool(self.living))
+
+    def _on_read(self, array: Any, reader: FrameType) -> None:
+        if any(x.reaches([array]) for x in self.living) and leaving.is_conversion(reader):
+            self._convict([array], "It changes what is printed or converted")
+
+    def _on_gradient(self, loss: Any, gradients: Any, caller: FrameType) -> None:
+        if self.living and not tracing.is_transformed():
+            self._convict(jax.tree.leaves((loss, gradients)), "It changes the result of `grad`")
+
+    def _convict(self, arrays: Sequence[Any], harm: str) -> None:
+        if not (is_unwatched() or find_origin(sys._getframe()).compiled):
+            with unwatched(), tracing.evaluating(), faults_reported("show this mistake"):
+                for suspect in self.reaching(arrays):
+                    _show(suspect, harm)
+
+
+SUSPECTS = BadNumbers()
+
+
+def _is_open(suspect: BadNumber) -> bool:
+    return bool(suspect.twins.entries) and not findings.is_found(suspect.mistake.identity)
+
+
+def _outputs(
+    trial: Trial, arguments: Sequence[Any], before: Sequence[Any], is_steady: Any
+) -> Iterator[Any]:
+    """One that differs from run to run tells nothing."""
+    triples = zip(before, trial.outputs(arguments), is_steady, strict=True)
+    return (new if steady else old for old, new, steady in triples)
+
+
+def _show(suspect: BadNumber, harm: str) -> None:
+    def make_stop(mistake: Mistake) -> Stop:
+        told = f"{mistake.description} {harm} at {Site.of_eager_operation().where}."
+        return eager_stop_for(replace(mistake, description=told), suspect.call, suspect.frames)
+
+    findings.stop_once(suspect.mistake, make_stop)
