@@ -1,12 +1,11 @@
 """`jaxtui.find_divergence` on an 80 M-parameter transformer, and how its matching scales."""
 
 import functools
+import gc
 import json
 import os
-import resource
 import subprocess
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ import jaxtui
 from benchmarks.programs import gpt2
 from benchmarks.table import memory_row, row, seconds
 from jaxtui.analyses.divergence.matching.matcher import Matcher
+from jaxtui.base import heap
 
 RUNS = 3
 TOKENS = 16
@@ -31,8 +31,10 @@ def measure():
         yield row(
             f"{name}, 60 layers", [x[key] for x in deep], "6 layers", [x[key] for x in shallow]
         )
-    bounded, free = (_in_new_process(1, 12, 192, 512, 256, x)["growth"] for x in ("64MiB", "4GiB"))
-    yield memory_row("growth on 256 tokens, `JAXTUI_MAX_RECORDING=64MiB`", bounded, "4GiB", free)
+    bounded, free = (_in_new_process(1, 12, 192, 512, 256, x, 2) for x in ("64MiB", "4GiB"))
+    for at, call in enumerate(("the first comparison", "a second one, with all compiled")):
+        work = f"growth in {call}, `JAXTUI_MAX_RECORDING=64MiB`"
+        yield memory_row(work, bounded["growth"][at], "4GiB", free["growth"][at])
 
 
 def _in_new_process(*arguments):
@@ -79,19 +81,35 @@ def _weights(depth, width, vocabulary):
     return ends | {"layers": layers}
 
 
-def _run(has_mistake, depth, width, vocabulary, tokens=TOKENS, limit="1GiB"):
+def _resident(field):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
+
+
+def _measured(work):
+    """Its seconds, and how far the resident memory rises above what is in use before it."""
+    gc.collect()
+    heap.trim()
+    with open("/proc/self/clear_refs", "w") as control:
+        control.write("5")  # Linux then forgets the peak so far.
+    before = _resident("VmRSS")
+    return seconds(work), _resident("VmHWM") - before
+
+
+def _run(has_mistake, depth, width, vocabulary, tokens=TOKENS, limit="1GiB", calls=1):
     os.environ["JAXTUI_MAX_RECORDING"] = limit
     weights, ids = _weights(depth, width, vocabulary), jnp.arange(tokens)[None] * 7 % vocabulary
     ours = jax.jit(functools.partial(rewritten, slip=depth - 1 if has_mistake else None))
     theirs, matching, match = jax.jit(gpt2.logits), [], Matcher.__init__
     both = seconds(lambda: (ours(weights, ids), theirs(weights, ids)))
     Matcher.__init__ = lambda *given: matching.append(seconds(lambda: match(*given)))
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    found = jaxtui.find_divergence(ours, theirs, weights, ids)
-    spent = time.perf_counter() - began
-    assert "slip" in found.source if has_mistake else found is None, found
-    growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
-    return {"seconds": spent, "both": both, "matching": sum(matching), "growth": growth}
+
+    def compare():
+        found = jaxtui.find_divergence(ours, theirs, weights, ids)
+        assert "slip" in found.source if has_mistake else found is None, found
+
+    spent, growth = zip(*(_measured(compare) for _ in range(calls)), strict=True)
+    return {"seconds": spent[0], "both": both, "matching": sum(matching), "growth": growth}
 
 
 if __name__ == "__main__":

@@ -23,6 +23,10 @@ def note_allocated(size: int) -> None:
         _trim(0)
 
 
+def trim() -> None:
+    _trim(0)
+
+
 def release() -> None:
     """After a replay. Its scenes refer to one another, and the next step needs their memory."""
     if _was_large.is_set():

@@ -48,13 +48,14 @@ def stop_at(
     known: dict[int, Any] | None = None,
     why_unmarked: str = "",
     way: Sequence[SeenOp | None] = (),
+    reserved: int = 0,
 ) -> Stop:
-    """`base` is the stop at the place of the call. `known` is as for `record`.
+    """`base` is the stop at the place of the call. `known` and `reserved` are as for `record`.
 
     `way` has the operation that each line of `base.why` tells of, if it is in this call.
     Only a call with marks gives variables, and a recording to step in.
     """
-    stop = _recorded_stop(seen, call, base, choose_lanes, known, way)
+    stop = _recorded_stop(seen, call, base, choose_lanes, known, way, reserved)
     if stop is None:
         marked = lines_of(seen.op.site, call.program)[::-1]
         stop = _bare_stop(seen, marked, base, why_unmarked or "the replay has no line for it")
@@ -74,10 +75,11 @@ def _recorded_stop(
     choose_lanes: ChooseLanes,
     known: dict[int, Any] | None,
     way: Sequence[SeenOp | None],
+    reserved: int,
 ) -> Stop | None:
     if not (tags := tags_of(seen.op.site)):
         return None
-    focus = Focus(tags[-1], seen.iterations, device=seen.machine.device or 0)
+    focus = Focus(tags[-1], seen.iterations, device=seen.machine.device or 0, reserved=reserved)
     recording = record(call, focus, known, seen.machine if seen.machine.device is None else None)
     position = recording.position_of(seen.op.site, seen.iterations)
     if position is None:

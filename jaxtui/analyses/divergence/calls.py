@@ -14,7 +14,7 @@ from jaxtui.analyses.divergence.modes import side_of
 from jaxtui.analyses.divergence.outputs import RESULT, outputs_in
 from jaxtui.analyses.divergence.surroundings import Surroundings
 from jaxtui.analyses.divergence.verdicts.parting import Side
-from jaxtui.base import progress
+from jaxtui.base import heap, progress
 from jaxtui.base.text import error_line
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals import arrays
@@ -58,7 +58,9 @@ class JaxCall:
         args, kwargs = mapper((tuple(self._args), dict(self._kwargs)))
         muting = breakpoints_ignored() if self._is_muted or has_marks else contextlib.nullcontext()
         with self._surroundings.kept(), muting:
-            return run_eagerly(self._function, args, kwargs, has_marks)
+            run = run_eagerly(self._function, args, kwargs, has_marks)
+        heap.trim()  # Compiling leaves tens of megabytes behind.
+        return run
 
     def _returned_by(self, run: EagerRun) -> dict[str, Any]:
         found = outputs_in(run.result).items()

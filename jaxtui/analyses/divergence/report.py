@@ -49,11 +49,13 @@ def report(
     said = [*ours.ledger().remarks, *theirs.ledger().remarks, theirs.caveat]
     remarks = list(dict.fromkeys(filter(None, said)))
     operands = [source.array for source in entry.sources[:8]]
+    reserved = ours.ledger().in_use + theirs.ledger().in_use
     for side in (ours, theirs):  # The recording needs their room.
         side.release()
     marked, why_unmarked = None, ""
     try:
-        marked = None if parting.reason is PartingKind.INPUTS else with_marks(ours.call)
+        has_line = entry.maker and parting.reason is not PartingKind.INPUTS
+        marked = with_marks(ours.call) if has_line else None
     except Unreplayable as error:
         why_unmarked = str(error)
     relocation = Relocation(ours.call.program, marked.program if marked else None)
@@ -64,7 +66,7 @@ def report(
         machine = _machine_of(entry.maker, values.index)
         stop = _stop_at_op(
             parting, values, operands, machine, marked or ours.call, relocation, base,
-            why_unmarked, list(points),
+            why_unmarked, list(points), reserved,
         )  # fmt: skip
         positions = stop.timeline.why if stop.timeline else ()
         is_block = machine.device is not None
@@ -128,6 +130,7 @@ def _stop_at_op(
     base: Stop,
     why_unmarked: str,
     points: list[Entry],
+    reserved: int,
 ) -> Stop:
     def seen(entry: Entry) -> SeenOp | None:
         op = relocation.op_of(entry)
@@ -148,7 +151,8 @@ def _stop_at_op(
     place = seen(parting.entry) or SeenOp(maker.op, machine, maker.where.iterations)
     kept = [] if any(x is None for x in operands) or maker.op.bodies else operands
     place = replace(place, operands=kept)
-    stop = stop_at(place, call, base, lanes, None, why_unmarked, list(map(seen, points)))
+    way = list(map(seen, points))
+    stop = stop_at(place, call, base, lanes, None, why_unmarked, way, reserved)
     # In a library's function, no line of the user's is inside the call.
     line = parting.line or parting.entry.line
     frames = stop.frames if parting.line else stop.frames[: stop.top]
@@ -195,7 +199,8 @@ def _finished(
     divergence = Divergence(
         place.filename, place.lineno, place.function, source,
         reason, " ".join([description, *remarks]),
-        None if parting.argument else parting.entry.name, parting.argument,
+        parting.entry.name if parting.entry.maker and not parting.argument else None,
+        parting.argument,
         tuple(map(int, values.index)), stop.backward, stop.iterations, stop.lane,
         stop.device.number, module, parting.hint, stop.why, comparison.theirs, suspects,
     )  # fmt: skip

@@ -103,6 +103,15 @@ def too_few(lines: int, agreed: Sequence[Entry], end: Entry, at_end: Counterpart
     )
 
 
+def no_line(output: str, entry: Entry, found: Counterpart) -> str:
+    how = (
+        f"It is {entry.name}, returned as it was given"
+        if entry.name
+        else "It was made by NumPy, by Python or by code that jaxtui cannot look into"
+    )
+    return f"{output} {_apart(found)}. {how}, so there is no line to stop on."
+
+
 def constant(old: float, new: float) -> str:
     return f"With {number(new, 7)} in place of {number(old, 6)}, it would agree."
 
@@ -118,16 +127,31 @@ def reordered(source: Entry, axes: Sequence[int]) -> str:
     return f"With the axes of {what} in the order {tuple(axes)}, it would agree."
 
 
+def mixed_up(ours: Entry, theirs: Entry) -> str:
+    other = f"value from {place_of(theirs)}" if theirs.sources else path_of(theirs)
+    return (
+        f"The reference has the value from {place_of(ours)} too, but uses it elsewhere. With its"
+        f" {other} in that place, it would agree."
+    )
+
+
+def exchanged(first: Entry, second: Entry) -> str:
+    places = _listed([place_of(first), place_of(second)])
+    return f"With the two values from {places} in each other's places, it would agree."
+
+
 def combined(word: str, other: Entry) -> str:
     what = f"the value from {place_of(other)}" if other.sources else path_of(other)
     return f"{word} {what}, it would agree."
 
 
-def omission(made: str, used: str, step: Entry, found: Counterpart) -> str:
+def omission(made: str, used: str, step: Entry, found: Counterpart, idle: Entry | None) -> str:
+    what = "A step is missing"
+    if idle:
+        what = f"The {idle.name} at {place_of(idle)} changes nothing"
     return (
-        f"A step is missing. The value that is made at {made} and used at {used} agrees, but the"
-        f" reference first puts it through {step.name} at {place_of(step)}. Without that it"
-        f" {_apart(found)}."
+        f"{what}. The value that is made at {made} and used at {used} agrees, but the reference"
+        f" first puts it through {step.name} at {place_of(step)}. Without that it {_apart(found)}."
     )
 
 

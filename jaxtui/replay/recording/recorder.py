@@ -36,6 +36,8 @@ class Focus:
     address: Address = ()
     device: int = 0
     facts: CompiledFacts = field(default_factory=CompiledFacts)
+    reserved: int = 0
+    """Bytes of the recording's limit that the caller needs for arrays of its own."""
 
 
 def record(
@@ -64,7 +66,8 @@ class _Recorder(Observer):
         self.drift = Drift(call.program)
         place = focus.address or ((focus.tag, focus.iterations) if focus.tag else None)
         # A search has tapes of its own beside the recording.
-        self.store = ArrayStore([*call.arguments, *call.results], "256MiB" if focus.tag else "1GiB")
+        default = "256MiB" if focus.tag else "1GiB"
+        self.store = ArrayStore([*call.arguments, *call.results], default, focus.reserved)
         self.writer = LineWriter(self.store, set(self._stops), place)
         # A call whose results are gone has none.
         outputs = zip(call.program.outputs, call.results, strict=False)

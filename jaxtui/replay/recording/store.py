@@ -63,9 +63,10 @@ class StoredArray:
 class ArrayStore:
     """What lies around the place that is asked for stays, and the rest keeps statistics."""
 
-    def __init__(self, programs: Sequence[Any], default_limit: str) -> None:
+    def __init__(self, programs: Sequence[Any], default_limit: str, reserved: int = 0) -> None:
         """`programs` are the arrays that the program holds anyway."""
-        self._limit = size_setting(VARIABLE, default_limit)
+        limit = size_setting(VARIABLE, default_limit)
+        self._limit = max(limit - reserved, limit // 4)
         self._programs = {id(array): array for array in programs}
         self._known: dict[int, tuple[Any, StoredArray]] = {}
         self._before: deque[StoredArray] = deque()

@@ -471,3 +471,41 @@ def test_a_mask_that_hides_nothing_is_a_suspect():
         return jnp.mean((jnp.tanh(x @ W) ** 2).sum(1), where=labels > 0)
 
     assert_names(find_divergence(loss, reference, X, jnp.arange(6) % 3), loss)
+
+
+def test_values_that_are_made_with_the_keys_weights_are_blamed_and_not_their_use():
+    def attention(x, ws, which):
+        q, k = x @ ws[0], x @ ws[1]
+        v = x @ ws[which]  # <- here
+        probs = jax.nn.softmax(q @ k.T)
+        mixed = probs @ v  # <- used
+        return jnp.tanh(mixed + x)
+
+    found = find_divergence(*(functools.partial(attention, which=one) for one in (1, 2)), X, WS)
+    assert_parts(found, attention, is_sure=False)
+    assert_names(found, attention, "<- used")
+
+
+def test_slices_that_are_swapped_are_a_suspect():
+    def gated(x, is_swapped):
+        h = x @ W
+        a, b = (h[:, 4:], h[:, :4]) if is_swapped else (h[:, :4], h[:, 4:])  # <- here
+        gate = jax.nn.sigmoid(a + x[:, :4])
+        return gate * jnp.tanh(b + x[:, 4:])
+
+    ours, theirs = (functools.partial(gated, is_swapped=one) for one in (True, False))
+    assert_names(find_divergence(ours, theirs, X), gated)
+
+
+def test_an_epsilon_that_is_far_too_small_is_no_missing_step():
+    def norm(x, epsilon):
+        variance = (x @ W / 30).var(-1, keepdims=True)
+        variance = variance + epsilon  # <- here
+        return jnp.tanh(x / jnp.sqrt(variance))
+
+    def reference(x):
+        h = x @ W / 30
+        variance = ((h - h.mean(-1, keepdims=True)) ** 2).mean(-1, keepdims=True)
+        return jnp.tanh(x / jnp.sqrt(variance + 1e-5))
+
+    assert_parts(find_divergence(functools.partial(norm, epsilon=1e-9), reference, X), norm)

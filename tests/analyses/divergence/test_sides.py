@@ -1,8 +1,10 @@
 """What the two sides may be, what is refused, and what stays as it was."""
 
+import functools
 import json
 import random
 import sys
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -205,3 +207,43 @@ def test_diff_lists_the_variables_in_which_two_stops_differ(programs):
     done = programs.jaxtui("diff", "a.jaxtui", "b.jaxtui")
     assert done.returncode == 1 and "step: moved['w']  different. By 12%" in done.stdout
     assert "params" not in done.stdout and "3 values: 2 different, 1 same." in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [(lambda x: np.sin(np.asarray(x)), "made by NumPy"), (lambda x: x, "x, returned as it was")],
+)
+def test_an_output_that_no_line_has_made_is_not_called_an_input(function, words):
+    found = find_divergence(function, jnp.tanh, X)
+    assert (found.reason, found.argument, found.operation) == ("cannot tell", None, None)
+    assert words in found.description
+
+
+def test_a_nan_is_no_number():
+    ours, theirs = (lambda x, other=other: jnp.where(x > 0, x, other) for other in (5555, jnp.nan))
+    assert find_divergence(ours, theirs, X).reason == "different maths"
+
+
+@pytest.mark.long
+def test_its_arrays_stay_within_the_limit(monkeypatch):
+    """These operations are small enough to run in NumPy, whose memory can be traced."""
+
+    def deep(x, slip):
+        for depth in range(20):
+            h = jnp.maximum(x @ W, 0)
+            h = h * (0.12 if depth == slip else 0.1)  # <- here
+            x = x - h
+        return x
+
+    ours, theirs = (functools.partial(deep, slip=slip) for slip in (15, None))
+    x, limit, peaks = normal(0, 16384, 8), 32 << 20, {}
+    find_divergence(ours, theirs, x)  # What it imports and compiles is not to be counted.
+    for setting in ("32MiB", "1GiB"):
+        monkeypatch.setenv("JAXTUI_MAX_RECORDING", setting)
+        tracemalloc.start()
+        try:
+            assert_parts(find_divergence(ours, theirs, x), deep)
+            peaks[setting] = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peaks["32MiB"] < limit < peaks["1GiB"] / 2, peaks

@@ -11,12 +11,17 @@ import numpy as np
 
 from jaxtui.analyses.divergence.ledgers.numbers import Fingerprint, comparable, epsilon_of
 from jaxtui.analyses.divergence.ledgers.rounding import Noise
+from jaxtui.base import heap
 from jaxtui.base.settings import size_setting
 from jaxtui.replay.recording.store import VARIABLE
 from jaxtui.stops.arrays import Array
 from jaxtui.stops.comparison import Whereabouts
 
 _ALWAYS_KEPT_BYTES = 256
+MAX_SORTED = 1 << 16
+_IN_USE = 12
+"""For each side, in units of its largest value."""
+_MIN_TRIMMED = 1 << 22
 
 
 class Making(enum.Enum):
@@ -124,8 +129,16 @@ class Ledger:
         """Without it, an entry's sources are all that it may have been made from."""
         self.remarks: list[str] = []
         """What it has had to leave out."""
-        self._room = size_setting(VARIABLE, "1GiB") // 2
-        self._early_room = self._room // 10
+        self._share = size_setting(VARIABLE, "1GiB") // 2
+        remembered = min(max(self._share // 16 // (4 * MAX_SORTED), 2), 128)
+        self.sorted = functools.lru_cache(remembered)(lambda x: np.sort(x.numbers, axis=None))
+        """The elements of an entry that has at most `MAX_SORTED`."""
+        self._held = self._largest = self._since_trim = 0
+
+    @property
+    def in_use(self) -> int:
+        """About how many bytes its values take while they are computed, with their shadows."""
+        return _IN_USE * self._largest
 
     def add(self, entry: Entry, is_free: bool = False) -> Entry:
         """If it `is_free`, somebody else holds its memory anyway."""
@@ -134,19 +147,36 @@ class Ledger:
         for source in dict.fromkeys(entry.sources):
             source.users.append(entry)
         cost = 0 if is_free or not entry.has_numbers else entry.array.nbytes
-        is_early = entry.number < self.keeps_from
-        if cost <= max(self._early_room if is_early else self._room, _ALWAYS_KEPT_BYTES):
-            self._room -= cost
-            self._early_room -= cost * is_early
+        self._largest = max(self._largest, cost)
+        self._note_garbage(cost)
+        room = max(self._share - self.in_use, self._share // 4)
+        room //= 10 if entry.number < self.keeps_from else 1
+        if cost <= max(room - self._held, _ALWAYS_KEPT_BYTES):
+            self._held += cost
         else:
             _ = entry.fingerprint
             entry.array = None
         return entry
 
+    def _note_garbage(self, cost: int) -> None:
+        """Each value leaves its shadows behind, which the allocator would keep."""
+        self._since_trim += cost
+        if self._since_trim > max(self._share // 8, _MIN_TRIMMED):
+            self._since_trim = 0
+            heap.trim()
+
     def given(self, path: str, array: Any, is_fixed: bool = False, is_free: bool = True) -> Entry:
         entry = Entry(path, Making.GIVEN, (), array)
         entry.is_fixed = is_fixed
         return self.add(entry, is_free)
+
+    def release(self) -> None:
+        """Entries refer to one another, so their arrays would wait for the garbage collector."""
+        self.sorted.cache_clear()
+        for entry in self.entries:
+            if entry.has_numbers and entry.size > 64:
+                entry.array = None
+        heap.trim()
 
     def returns(self, entry: Entry, array: Any) -> None:
         """An output is kept whatever its size."""

@@ -43,12 +43,15 @@ def comparable(array: Array) -> Array:
     x = np.asarray(x, order="C")
     if not x.size or (x.min() > _MASK_BELOW and x.max() < math.inf):
         return x
+    x = x.copy()
     with np.errstate(invalid="ignore"):
         is_mask = x <= _MASK_BELOW
-        if epsilon_of(array.dtype) and (is_mask | (np.abs(x) < _SCORES_WITHIN)).all():
-            # With nothing beside them, large negative numbers are just that.
-            x = np.where(is_mask, -np.inf, x) if not is_mask.all() else x
-    return np.asarray(np.nan_to_num(x, nan=_NAN, posinf=_INFINITE, neginf=MASKED))
+        is_score = (x > -_SCORES_WITHIN) & (x < _SCORES_WITHIN)
+        # With nothing beside them, large negative numbers are just that.
+        if epsilon_of(array.dtype) and (is_mask | is_score).all() and not is_mask.all():
+            np.copyto(x, MASKED, where=is_mask)
+            return x
+    return np.asarray(np.nan_to_num(x, copy=False, nan=_NAN, posinf=_INFINITE, neginf=MASKED))
 
 
 def is_special(x: Array) -> Array:

@@ -23,6 +23,7 @@ from jaxtui.stops.arrays import Array
 SHADOWS = 3
 _SALTS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
 _FEW = 32
+_CHUNK = 1 << 15
 _EXACT_BITS = {4: 0x3FF, 8: 0xFFFFFFFFFF}
 _LEANS = (6, -6, 3)
 
@@ -64,27 +65,41 @@ def jittered(array: Array, shadow: int, strength: float = 1.0) -> Array:
     if array.dtype.kind == "c":
         parts = (jittered(part, shadow, strength) for part in (array.real, array.imag))
         return np.asarray(next(parts) + 1j * next(parts), array.dtype)
-    x = np.ascontiguousarray(widened(array)).reshape(-1)
-    bits = x.view(f"u{x.itemsize}")
-    # A number with few digits has most likely not been rounded, and may be compared or floored.
-    if array.itemsize >= 4:
-        is_inexact = (bits & _EXACT_BITS[x.itemsize]) != 0
-    else:
-        is_inexact = np.bool_((x != np.rint(x)).any() or norms(x)[1] > 1 / epsilon)
-    if not is_inexact.any():
+    flat = np.ascontiguousarray(array).reshape(-1)
+    starts = range(0, flat.size, _CHUNK)  # All at once would take six times its memory.
+    if not any(_has_inexact(flat[at : at + _CHUNK], epsilon) for at in starts):
         return array
+    # A few elements have to stray further, or all their shadows might happen to stand still.
+    reach = (0.75 if flat.size > _FEW else 1.5 if array.itemsize < 4 else 4.0) * strength * epsilon
+    moved = np.empty_like(flat)
+    for at in starts:
+        moved[at : at + _CHUNK] = _moved(flat[at : at + _CHUNK], shadow, reach)
+    return np.reshape(moved, array.shape)
+
+
+def _has_inexact(part: Array, epsilon: float) -> bool:
+    """A number with few digits has most likely not been rounded, and may be compared or floored."""
+    x = widened(part)
+    if part.itemsize >= 4:
+        return bool((x.view(f"u{x.itemsize}") & _EXACT_BITS[x.itemsize]).any())
+    return bool((x != np.rint(x)).any() or norms(x)[1] > 1 / epsilon)
+
+
+def _moved(part: Array, shadow: int, reach: float) -> Array:
+    x = widened(part)
+    bits = x.view(f"u{x.itemsize}")
     mixed = ((bits << 1) >> (1 + 16 * (x.itemsize == 8))).astype(np.uint32) ^ bits.astype(np.uint16)
     mixed *= np.uint32(_SALTS[shadow])
     mixed ^= mixed >> 15
     mixed *= np.uint32(_SALTS[shadow - 1])
-    # A few elements have to stray further, or all their shadows might happen to stand still.
-    reach = (0.75 if x.size > _FEW else 1.5 if array.itemsize < 4 else 4.0) * strength * epsilon
     with np.errstate(all="ignore"):
         step = mixed.view(np.int32).astype(x.dtype) * x.dtype.type(reach / 2**31)
-        moved = (x + x * step).astype(array.dtype, copy=False)
-        keeps = ~(is_inexact & np.isfinite(moved))
-    np.copyto(moved, array.reshape(-1), where=keeps)
-    return np.reshape(moved, array.shape)
+        moved: Array = (x + x * step).astype(part.dtype, copy=False)
+        keeps = ~np.isfinite(moved)
+    if part.itemsize >= 4:
+        keeps |= (bits & _EXACT_BITS[x.itemsize]) == 0
+    np.copyto(moved, part, where=keeps)
+    return moved
 
 
 def leaning(real: Array, shadow: Array, which: int) -> Array:

@@ -88,6 +88,9 @@ def gap_of_results(ours: Array, theirs: Array, allowance: Allowance) -> Gap:
             error = float(np.where(x == y, 0, np.nan_to_num(abs(x / y - 1), nan=1)).max())
         if error > max(allowance.relative * 8, 1e-5):
             return Gap(max(gap.error, error), math.inf)
+    # An ordinary number may happen to lie where `comparable` puts a NaN.
+    if gap.error < math.inf and (np.isfinite(widened(ours)) != np.isfinite(widened(theirs))).any():
+        return Gap(math.inf, gap.excess if allowance.is_brittle else math.inf)
     return gap
 
 

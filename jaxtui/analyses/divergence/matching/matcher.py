@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxtui.analyses.divergence.ledgers.ledger import Entry, Ledger, Making
+from jaxtui.analyses.divergence.ledgers.ledger import MAX_SORTED, Entry, Ledger, Making
 from jaxtui.analyses.divergence.ledgers.numbers import sample_of
 from jaxtui.analyses.divergence.matching import layouts
 from jaxtui.analyses.divergence.matching.gaps import Allowance, Gap
@@ -61,7 +61,6 @@ class Matcher:
         """The same, even for one that has a match of its own."""
         self.distance: dict[Entry, int] = {}
         """How many operations it is from those, at most."""
-        self._sorted = functools.lru_cache(128)(lambda entry: np.sort(entry.numbers, axis=None))
         self._landmark = functools.lru_cache(256)(lambda entry: layouts.landmark_of(entry.numbers))
         self.neighbours = functools.lru_cache(64)(self._neighbours)
         self._by_size: defaultdict[int, list[Entry]] = defaultdict(list)
@@ -242,8 +241,8 @@ class Matcher:
             return None
         if _bits(small, allowance) < _PART_BITS:
             return None
-        if large.size <= 1 << 16:
-            ordered, numbers = self._sorted(large), self._sorted(small)
+        if large.size <= MAX_SORTED:
+            ordered, numbers = self.ours.sorted(large), self.ours.sorted(small)
             probes = numbers[np.linspace(0, small.size - 1, 8).astype(int)]
             after = ordered.searchsorted(probes - ordered.dtype.type(slack))
             if (ordered[np.minimum(after, large.size - 1)] > probes + slack).any():

@@ -20,6 +20,7 @@ from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
 from jaxtui.analyses.divergence.verdicts.axis_order import WrongOrder, wrong_orders
 from jaxtui.analyses.divergence.verdicts.candidates import ALIKE, Anchor, Candidates
+from jaxtui.analyses.divergence.verdicts.mix_ups import mix_up, swapped_pair
 from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind
 from jaxtui.analyses.divergence.verdicts.region import Region
 from jaxtui.analyses.divergence.verdicts.trials import Trials
@@ -96,7 +97,9 @@ class Blame:
         if not self._anchor.is_proven and self._matcher.ours.has_dataflow:
             description += f" {wording.UNPROVEN}"
         is_misplaced = blamed in self._matcher.matches and self._region.may_be_misplaced(blamed)
-        hint = choice.hint or wording.MISPLACED * is_misplaced
+        # A match by statistics alone does not show a permutation on an earlier line.
+        is_unchecked = any(x.array is None for x in self._inputs())
+        hint = choice.hint or wording.MISPLACED * is_misplaced or wording.NO_ROOM * is_unchecked
         return Parting(
             PartingKind.MATHS, blamed, counterpart, description, output, hint, None, suspects
         )
@@ -110,7 +113,11 @@ class Blame:
     def _choice(self) -> _Choice:
         if len(self.way) > MAX_WAY:
             return self._likeliest()
-        if found := self._by_constant() or self._by_axis_order() or self._by_missing_operand():
+        trials = (
+            self._by_constant, self._by_axis_order, self._by_missing_operand, self._by_mix_up,
+            self._by_swapped_pair,
+        )  # fmt: skip
+        if found := next(filter(None, (trial() for trial in trials)), None):
             return found
         if len({entry.line for entry in self._steps}) == 1:
             return _Choice(self._steps[-1])
@@ -130,8 +137,8 @@ class Blame:
         fits = []
         for number, user in list(users.items())[-_MAX_CONSTANTS:]:
             value = self._trials.fitted(number, {*self.way, *spread}, self._end, self._goal)
-            if value is not None:
-                hint = wording.constant(float(number.array.flat[0]), value)
+            if value is not None and value != (old := float(number.array.flat[0])):
+                hint = wording.constant(old, value)
                 fits.append((_digits_in(value), number if number.sources else user, hint))
         # One scale can often make up for another. The one that comes out round is the one meant.
         best = [fit for fit in fits if fit[0] == min(digits for digits, _, _ in fits)]
@@ -170,6 +177,28 @@ class Blame:
                     hint = wording.combined(word, root_of(source))
                     return _Choice(end, hint, [*self._steps, *end.users[:1]])
         return None
+
+    def _by_mix_up(self) -> _Choice | None:
+        found = mix_up(self._anchor, self.way, self._matcher, self._region, self._trials)
+        if found is None:
+            return None
+        operand, wanted = found.operand, found.counterpart
+        user = next((x for x in self._steps if x.number > operand.number), self._end)
+        hint = wording.mixed_up(operand, wanted.partners[0])
+        if found.is_right_elsewhere:
+            return _Choice(user, hint, self._steps)
+        # If we have the other value too, the two may just as well be swapped where they are used.
+        if wanted.partners[0] in self._matcher.taken:
+            return _Choice(user, hint, [operand, *self._steps])
+        return _Choice(operand, hint, [user], wanted)
+
+    def _by_swapped_pair(self) -> _Choice | None:
+        if not (pair := swapped_pair(self._anchor, self.way, self._trials)):
+            return None
+        users = [x for x in self._steps if any(root_of(y) in map(root_of, pair) for y in x.sources)]
+        # Two slices or two projections may have been given each other's names.
+        makers = pair if pair[0].name == pair[1].name else ()
+        return _Choice((users or self._steps)[-1], wording.exchanged(*pair), [*makers, *users])
 
     def _inputs(self) -> list[Entry]:
         inside = set(self.way)

@@ -13,6 +13,7 @@ ALIKE = 0.5
 _MAX_GUESSES = 6
 _NEAR_MISS = 0.3
 _FEW = 16
+_REMEMBERED = 8
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Anchor:
 
 
 class Candidates:
-    """It keeps its answers, since each search asks about the same few values."""
+    """It keeps its last answers, since a search asks about the same few. They hold arrays."""
 
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
-        self.of = functools.cache(self._of)
+        self.of = functools.lru_cache(_REMEMBERED)(self._of)
 
     def _of(self, entry: Entry) -> list[Counterpart]:
         """The likeliest first."""

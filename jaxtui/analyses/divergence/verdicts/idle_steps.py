@@ -8,11 +8,15 @@ from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making, root_of
 from jaxtui.analyses.divergence.matching.guesses import is_same_operation
 from jaxtui.analyses.divergence.matching.matcher import Matcher
 
+_GUARDS = ("select_n", "max", "min")
+
 
 def idle_operand(entry: Entry, matcher: Matcher) -> Entry | None:
     """The operand that it hands on unchanged, if it is such an operation."""
     match = matcher.matches.get(entry)
     if not (match and match.is_proof and (operand := _unchanged_operand(entry))):
+        return None
+    if entry.name in _GUARDS and operand.run == entry.run:  # As `jnp.var` has for an empty axis.
         return None
     others = [root_of(source) for source in entry.sources if source is not operand]
     # A new model's scales are ones and its biases zeros. Weights are checked by themselves.

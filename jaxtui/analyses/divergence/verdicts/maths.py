@@ -39,6 +39,13 @@ class MathsSearch:
 
     def run(self, needs_proof: bool = False, may_ask_again: bool = False) -> Parting | None:
         """If it `needs_proof`, the outputs alone do not show that there is a mistake."""
+        try:
+            return self._parting(needs_proof, may_ask_again)
+        finally:  # These hold arrays, and would wait for the garbage collector.
+            self._candidates.of.cache_clear()
+            self._trials.effects.cache_clear()
+
+    def _parting(self, needs_proof: bool, may_ask_again: bool) -> Parting | None:
         doubtful = self._region.doubtful()
         if may_ask_again:
             self._check_arrays(doubtful)
@@ -55,7 +62,7 @@ class MathsSearch:
         if needs_proof and (anchor.entry in self._outputs or not is_evident):
             return None
         if not anchor.entry.maker:
-            return self._of_weights([(anchor.entry, anchor.counterpart)])
+            return self._of_output_without_line(anchor)
         tools = self._matcher, self._region, self._trials
         if self._matcher.ours.has_dataflow and (found := misplaced_line(anchor, *tools)):
             anchor = Anchor(*found, True)
@@ -104,6 +111,13 @@ class MathsSearch:
         if source.making is Making.VIEWED and not self._region.is_vouched_for(source):
             return self._is_of_sound_value(source)
         return not source.sources or self._region.is_vouched_for(source)
+
+    def _of_output_without_line(self, anchor: Anchor) -> Parting:
+        entry, counterpart = anchor.entry, anchor.counterpart
+        if entry.name and not root_of(counterpart.partners[0]).sources:
+            return self._of_weights([(entry, counterpart)])
+        description = wording.no_line(self._path, entry, counterpart)
+        return Parting(PartingKind.UNKNOWN, entry, counterpart, description, self._path)
 
     def _of_weights(self, differing: Sequence[tuple[Entry, Counterpart]]) -> Parting:
         entry, counterpart = differing[0]

@@ -40,7 +40,8 @@ class Omission:
         made, used = _lines_apart(self.made, self.user)
         step = root_of(self.counterpart.partners[0])
         places = (Whereabouts(*line).place for line in (made, used))
-        description = wording.omission(next(places), next(places), step, self.counterpart)
+        idle = self.made if self.idle else None
+        description = wording.omission(next(places), next(places), step, self.counterpart, idle)
         # It belongs where the reference has it: with the making of the value, or with its use.
         lines_of_use = {user.line for user in step.users}
         is_with_making = step.line == root_of(self.partner).line and step.line not in lines_of_use

@@ -50,10 +50,8 @@ class Side:
         return self._ledger
 
     def release(self) -> None:
-        """Entries refer to one another, so their arrays would wait for the garbage collector."""
-        for entry in self._ledger.entries if self._ledger else ():
-            if entry.has_numbers and entry.size > 64:
-                entry.array = None
+        if self._ledger:
+            self._ledger.release()
         self._ledger = None
 
 

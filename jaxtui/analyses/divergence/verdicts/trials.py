@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
-from jaxtui.analyses.divergence.ledgers.numbers import comparable, inner
+from jaxtui.analyses.divergence.ledgers.numbers import comparable, inner, sample_of
 from jaxtui.analyses.divergence.matching.gaps import Gap
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
@@ -28,6 +28,7 @@ _PATIENCE = 32
 _MAX_OPERATIONS = 10_000
 _MAX_ELEMENTS = 4_000_000_000
 _FIT_STEPS = 14
+_FIT_ELEMENTS = 1 << 15
 _MAX_TO_OUTPUT = 100
 
 
@@ -42,7 +43,7 @@ class Trials:
         self._outputs = {entry: x for entry, x in outputs.items() if x.gap.excess > 1}
         # If rounding may explain the outputs, there is probably nothing to find.
         self._operations, self._elements = 0 if self._outputs else _MAX_OPERATIONS * 4 // 5, 0
-        self._effects = functools.lru_cache(1)(self._effects_of)
+        self.effects = functools.lru_cache(1)(self._effects_of)
 
     @property
     def is_spent(self) -> bool:
@@ -97,7 +98,7 @@ class Trials:
         self, changes: Mapping[Entry, Any], way: Collection[Entry], end: Entry, goal: Counterpart
     ) -> bool:
         """Whether `end` comes out as its counterpart with these changes."""
-        result = dict(self._rerun(changes, way)).get(end)
+        result = self._result(changes, way, end)
         return result is not None and _agrees(result, goal)
 
     def does_as_well(self, changes: Mapping[Entry, Any], end: Entry, goal: Counterpart) -> bool:
@@ -105,17 +106,14 @@ class Trials:
 
         That need not be by way of `end`: a softmax cancels any factor in its exponentials.
         """
-        wanted = self._effects(end, goal)
+        wanted = self.effects(end, goal)
         last = max(entry.number for entry in wanted)
-        found = {}
+        same = 0
         for entry, array in self._rerun(changes, self._region, last):
             if entry is end and _agrees(array, goal):
                 return True
-            found[entry] = array
-        return all(
-            entry in found and self._is_same(entry, found[entry], array)
-            for entry, array in wanted.items()
-        )
+            same += entry in wanted and self._is_same(entry, array, wanted[entry])
+        return same == len(wanted)
 
     def mends_outputs(self, changes: Mapping[Entry, Any]) -> bool:
         """Whether the first output that they reach agrees, if that is near."""
@@ -126,15 +124,16 @@ class Trials:
 
     def _effects_of(self, end: Entry, goal: Counterpart) -> dict[Entry, Any]:
         """Some way on from the replaced value: those that the rest of the program goes on from."""
-        values = {end: goal.array}
-        values.update(itertools.islice(self._rerun({end: goal.array}, self._region), _PATIENCE))
-        return {
-            entry: array
-            for entry, array in values.items()
-            if entry in self._outputs
-            or not (users := [user for user in entry.users if user in self._region])
-            or any(user not in values for user in users)
-        }
+        values, done = {end: goal.array}, {end}
+        for entry, array in itertools.islice(
+            self._rerun({end: goal.array}, self._region), _PATIENCE
+        ):
+            values[entry] = array
+            done.add(entry)
+            for source in set(entry.sources) - self._outputs.keys():
+                if all(user in done for user in source.users if user in self._region):
+                    values.pop(source, None)
+        return values
 
     def _is_same(self, entry: Entry, ours: Any, theirs: Any) -> bool:
         if not entry.has_numbers:
@@ -146,18 +145,21 @@ class Trials:
         self, number: Entry, way: Collection[Entry], end: Entry, goal: Counterpart
     ) -> float | None:
         """The value of a constant with which `end` comes out as its counterpart, if any."""
-        wanted = comparable(goal.array).astype(np.float64).ravel()
+        # A sample will do for the fit, since its result is confirmed on all the elements.
+        wanted = sample_of(comparable(goal.array), _FIT_ELEMENTS).astype(np.float64)
 
         def residual(value: float) -> Any:
-            result = dict(self._rerun({number: np.full(number.shape, value)}, way)).get(end)
-            return comparable(end.array if result is None else result).ravel() - wanted
+            result = self._result({number: np.full(number.shape, value)}, way, end)
+            numbers = comparable(end.array if result is None else result)
+            return sample_of(numbers, _FIT_ELEMENTS) - wanted
 
         def value_at(step: float) -> float:
             """A scale or an epsilon may be wrong by orders of magnitude."""
             return old * math.exp(step) if old else step
 
         old = float(number.array.flat[0])
-        points = [(0.0, end.numbers.ravel() - wanted), (0.25, residual(value_at(0.25)))]
+        start = sample_of(end.numbers, _FIT_ELEMENTS) - wanted
+        points = [(0.0, start), (0.25, residual(value_at(0.25)))]
         with np.errstate(all="ignore"):
             for _ in range(_FIT_STEPS):  # The secant method, in the least-squares sense.
                 (a, at_a), (b, at_b) = points[-2:]
@@ -174,6 +176,10 @@ class Trials:
         )
         return next(fits, None)
 
+    def _result(self, changes: Mapping[Entry, Any], way: Collection[Entry], end: Entry) -> Any:
+        """None if the changes do not reach it."""
+        return next((array for entry, array in self._rerun(changes, way) if entry is end), None)
+
     def _rerun(
         self, changes: Mapping[Entry, Any], way: Collection[Entry], last: float = math.inf
     ) -> Iterator[tuple[Entry, Any]]:
@@ -186,7 +192,10 @@ class Trials:
         while due and due[0] <= last and not self.is_spent:
             entry = entries[heapq.heappop(due)]
             operands = [values.get(source, source.array) for source in entry.sources]
-            if entry in values or entry.recompute is None or any(x is None for x in operands):
+            for source in entry.sources:  # Only those in use are held, however long the way is.
+                if source.users[-1] is entry:
+                    values.pop(source, None)
+            if entry in changes or entry.recompute is None or any(x is None for x in operands):
                 continue
             progress.tick()
             self._operations += 1

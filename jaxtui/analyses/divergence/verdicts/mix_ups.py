@@ -1,0 +1,100 @@
+"""Finds an operand that the reference has too, but uses elsewhere.
+
+Values that are projected with the keys' weights match the reference's keys, and a wrong slice
+matches another of its slices. The line that uses them differs first, though it may be right.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
+from jaxtui.analyses.divergence.matching import guesses
+from jaxtui.analyses.divergence.matching.guesses import Counterpart
+from jaxtui.analyses.divergence.matching.matcher import Matcher
+from jaxtui.analyses.divergence.verdicts.candidates import Anchor
+from jaxtui.analyses.divergence.verdicts.region import Region
+from jaxtui.analyses.divergence.verdicts.trials import Trials
+
+_MAX_VALUES = 120
+_MAX_GUESSES = 4
+_MAX_PAIRS = 15
+
+
+@dataclass(frozen=True)
+class MixUp:
+    """With the reference's `counterpart` in the place of `operand`, the anchor agrees."""
+
+    operand: Entry
+    counterpart: Counterpart
+    is_right_elsewhere: bool
+    """Another line makes something of it that agrees, so it is only used wrongly."""
+
+
+def mix_up(
+    anchor: Anchor, way: Sequence[Entry], matcher: Matcher, region: Region, trials: Trials
+) -> MixUp | None:
+    """`way` leads to the anchor, and nothing vouches for its values."""
+    inside, operands = _whole_lines(way)
+    theirs = _made_of(anchor.counterpart.partners, matcher)
+    used = {entry.fingerprint for entry in theirs}
+    for operand in operands:
+        match = matcher.matches.get(operand)
+        if not match or any(partner.fingerprint in used for partner in match.partners):
+            continue
+        others = [entry for entry in theirs if entry.size == operand.size]
+        for guess in guesses.ranked(operand, others, matcher.tolerance)[:_MAX_GUESSES]:
+            change = {operand: guess.array}
+            if guess.gap.excess > 1 and trials.leads_to(
+                change, inside, anchor.entry, anchor.counterpart
+            ):
+                users = (user for user in operand.users if user not in inside)
+                return MixUp(operand, guess, any(user in region.cleared for user in users))
+    return None
+
+
+def swapped_pair(
+    anchor: Anchor, way: Sequence[Entry], trials: Trials
+) -> tuple[Entry, Entry] | None:
+    """Two operands that would do in each other's places, such as the halves of a gated layer."""
+    inside, operands = _whole_lines(way)
+    kept = [x for x in operands if x.has_numbers and x.array is not None and not x.is_fixed]
+    pairs = (
+        (a, b)
+        for a, b in itertools.combinations(kept, 2)
+        if (a.shape, a.dtype) == (b.shape, b.dtype)
+    )
+    for a, b in itertools.islice(pairs, _MAX_PAIRS):
+        if trials.leads_to({a: b.array, b: a.array}, inside, anchor.entry, anchor.counterpart):
+            return (a, b) if a.number < b.number else (b, a)
+    return None
+
+
+def _whole_lines(way: Sequence[Entry]) -> tuple[set[Entry], list[Entry]]:
+    """The way with the earlier values of its lines, and what other lines have made for these."""
+    inside, pending, operands = set(way), list(way), dict[Entry, None]()
+    while pending and len(inside) < _MAX_VALUES:
+        user = pending.pop()
+        for source in user.sources:
+            if source in inside or not source.sources:
+                continue
+            if source.line == user.line and _iterations(source) == _iterations(user):
+                inside.add(source)
+                pending.append(source)
+            else:
+                operands[source] = None
+    return inside, list(operands)
+
+
+def _iterations(entry: Entry) -> tuple[int, ...]:
+    return entry.whereabouts.iterations if entry.whereabouts else ()
+
+
+def _made_of(ends: Sequence[Entry], matcher: Matcher) -> list[Entry]:
+    """The reference's values behind these, back to the nearest that we have too."""
+    found = list(ends)
+    for entry in found:
+        is_open = entry in ends or entry not in matcher.taken or entry.making is Making.VIEWED
+        if len(found) < _MAX_VALUES and (is_open or not entry.epsilon):
+            found += [source for source in dict.fromkeys(entry.sources) if source not in found]
+    return [entry for entry in found if entry.has_numbers]
