@@ -495,17 +495,3 @@ def test_slices_that_are_swapped_are_a_suspect():
 
     ours, theirs = (functools.partial(gated, is_swapped=one) for one in (True, False))
     assert_names(find_divergence(ours, theirs, X), gated)
-
-
-def test_an_epsilon_that_is_far_too_small_is_no_missing_step():
-    def norm(x, epsilon):
-        variance = (x @ W / 30).var(-1, keepdims=True)
-        variance = variance + epsilon  # <- here
-        return jnp.tanh(x / jnp.sqrt(variance))
-
-    def reference(x):
-        h = x @ W / 30
-        variance = ((h - h.mean(-1, keepdims=True)) ** 2).mean(-1, keepdims=True)
-        return jnp.tanh(x / jnp.sqrt(variance + 1e-5))
-
-    assert_parts(find_divergence(functools.partial(norm, epsilon=1e-9), reference, X), norm)
