@@ -65,6 +65,14 @@ def test_a_row_or_a_column_that_is_large_as_a_whole_is_named_as_one(part, name):
     assert f"of it comes from features{name}, whose" in why("loss", evaluate, W, features)
 
 
+def test_an_element_of_ordinary_size_needs_more_than_a_quarter():
+    def total(x):
+        loss = (x**2).sum()
+        return loss
+
+    assert "spread evenly" in why("loss", total, np.array([1, -1] * 6 + [2], "f4"))
+
+
 def test_a_whole_array_that_is_too_large():
     assert "comes from all of w, whose" in why("loss", evaluate, 100 * W, HEALTHY)
 

@@ -95,6 +95,8 @@ class Sentinel:
         self, op: Op, operands: Sequence[Any], is_on: Any, known: Any, counts: Any
     ) -> Sequence[Any]:
         at, (is_bad, numbers) = self._positions[op], self._watches[op].bad(operands)
+        if _is_known_to_be_clear(is_bad):
+            return is_bad, numbers
         numbers, is_kept = as_int32(numbers), counts[at] > np.arange(REMEMBERED)
         is_known = ((known[at] == numbers[..., None]) & is_kept).any(-1)
         return is_on[at] & is_bad & ~is_known, numbers
@@ -102,6 +104,8 @@ class Sentinel:
     def _extremes(self, op: Op, operands: Sequence[Any], *settings: Any) -> Sequence[Any]:
         """Only the least and the greatest, so that no sharded array is gathered."""
         is_bad, numbers = self._news(op, operands, *settings)
+        if _is_known_to_be_clear(is_bad):
+            return is_bad, numbers
         xp = numpy_for(is_bad, numbers)
         low = xp.where(is_bad, numbers, _INT32.max).min(initial=_INT32.max)
         high = xp.where(is_bad, numbers, _INT32.min).max(initial=_INT32.min)
@@ -122,6 +126,11 @@ def mistake_at(watch: Watch, alarm: ObservedOp, number: int) -> Mistake:
     at = np.argwhere(np.atleast_1d(is_bad & (numbers == number)))[0]
     words = watch.words(number, tuple(at.tolist())[: is_bad.ndim], int(is_bad.sum()))
     return Mistake(watch.reason, watch.op, *words, alarm.steps)
+
+
+def _is_known_to_be_clear(is_bad: Any) -> bool:
+    """On the host, a healthy call can stop here."""
+    return numpy_for(is_bad) is np and not is_bad.any()
 
 
 def _key_of(watch: Watch) -> object:

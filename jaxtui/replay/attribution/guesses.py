@@ -83,6 +83,7 @@ def element_guess(experiment: Experiment, way: WayBack) -> Guess | None:
     position, index = way.end.operand, way.end.index
     array = np.array(on_host(experiment.call.arguments[position]))
     value, usual = float(array[index]), _usual_size(array)
+    is_tiny, is_large = abs(value) <= usual / 100, abs(value) >= usual * _FAR
     # The ones of a one-hot array are far from its median too.
     is_rare = int(np.count_nonzero(np.abs(array) > abs(value) / 2)) <= _FEW
     array[index] = typical(array) if array.size > 1 else 0
@@ -90,7 +91,8 @@ def element_guess(experiment: Experiment, way: WayBack) -> Guess | None:
         experiment.call.argument_name(position) + str(list(index) or ""),
         f"with {number(float(array[index]), 2)} there", {position: array}, way.links,
         f" = {number(value, 4)}",
-        is_out_of_line=abs(value) <= usual / 100 or (abs(value) >= usual * _FAR and is_rare),
+        least_share=LEAST_SHARE if is_tiny or is_large else 0.5,  # A healthy one may have a fifth.
+        is_out_of_line=is_tiny or (is_large and is_rare),
     )  # fmt: skip
 
 
