@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from jaxtui.base.log import log, warn_once
-from jaxtui.base.per_thread import PerThread
 from jaxtui.base.text import error_line
 
 _VARIABLE = "JAXTUI_DEBUG"
-programs_error: PerThread[int | None] = PerThread(None)
-"""The id of what a signal's handler has raised, wherever in our code the thread was just then."""
+_PROGRAMS = "_jaxtui_is_the_programs"
 raised: list["Fault"] = []
 """For tests, since XLA or a helper thread may swallow even an exception."""
 _first_lines: dict[object, str] = {}
@@ -21,6 +19,11 @@ class Fault(BaseException):
     """Raised under JAXTUI_DEBUG=raise. It is no Exception, so that no outer handler takes it."""
 
 
+def mark_as_the_programs(error: BaseException) -> None:
+    """For what a signal's handler has raised, wherever in our code the thread was just then."""
+    vars(error)[_PROGRAMS] = True
+
+
 def report_fault(
     error: BaseException, task: str, tell: Callable[[str], None] | None = None
 ) -> None:
@@ -28,7 +31,7 @@ def report_fault(
 
     Without one, the same error from the same place is told once, whatever its message.
     """
-    if id(error) == programs_error.value:
+    if _PROGRAMS in vars(error):
         raise error
     line, level = f"could not {task} ({error_line(error)})", os.environ.get(_VARIABLE, "0")
     if level not in ("", "0"):

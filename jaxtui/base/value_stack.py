@@ -59,7 +59,8 @@ def call_in_progress(frame: FrameType) -> CallInProgress | None:
     function, *values = slots
     if has_stars:
         # The collector does not list a dict that is empty, or has only numbers and words.
-        args = values[0] if type(values[0]) in (tuple, list) else [NOT_FOUND]
+        # Python frees a starred value that is no tuple, and its address may be used again.
+        args = values[0] if type(values[0]) is tuple else [NOT_FOUND]
         return CallInProgress(function, args, values[-1] if type(values[-1]) is dict else {})
     names = values.pop() if call.opname == "CALL_KW" else _keyword_names(code, before)
     split = len(values) - len(names)

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import os
 import socket
-import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -31,10 +30,9 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 def _attach(options: argparse.Namespace) -> None:
     from jaxtui.frontends.tui.link import meeting
 
-    has_screen = os.isatty(0) and os.isatty(2) and os.environ.get("TERM") != "dumb"
-    kind = (
-        meeting.ClientKind.APP if has_screen and ui_mode() != "plain" else meeting.ClientKind.LINES
-    )
+    kind = meeting.ClientKind.LINES if os.isatty(0) else meeting.ClientKind.PIPE
+    if os.isatty(0) and os.isatty(2) and os.environ.get("TERM") != "dumb" and ui_mode() != "plain":
+        kind = meeting.ClientKind.APP
     try:
         job, is_running = _choose(options.pid)
         if job.version != (ours := meeting.own_version()):
@@ -45,7 +43,7 @@ def _attach(options: argparse.Namespace) -> None:
         connection = meeting.attach(job.pid, is_running, kind)
     except OSError as error:
         raise _failure(f"could not attach: {error}.") from None
-    if kind is meeting.ClientKind.LINES:
+    if kind is not meeting.ClientKind.APP:
         _pass_lines(connection)
         return
     from jaxtui.frontends.tui.app.main import run
@@ -97,9 +95,9 @@ def _pass_lines(connection: socket.socket) -> None:
     threading.Thread(target=send, daemon=True).start()
     with contextlib.suppress(OSError, KeyboardInterrupt):
         while said := connection.recv(1 << 16):
-            sys.stdout.buffer.write(said)
-            sys.stdout.flush()
-    print()
+            with open(1, "wb", closefd=False) as output:
+                output.write(said)
+        os.write(1, b"\n")
 
 
 def _failure(message: str, jobs: "Sequence[Greeting]" = ()) -> SystemExit:

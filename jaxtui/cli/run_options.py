@@ -35,7 +35,7 @@ def get_ready(is_launcher: bool) -> None:
     install()
     if switches.offered or ui_mode() == "off":
         return
-    for flag in [flag for flag in summaries() if flag not in choices()]:
+    for flag in filter(_can_end, summaries()):
         switches.offered[flag] = functools.partial(_start_at_a_stop, flag)
     for analysis in _analyses():
         if hasattr(analysis, "get_ready"):
@@ -75,30 +75,38 @@ def _start_analyses(flags: Mapping[str, object]) -> None:
 
 def _start_at_a_stop(flag: str) -> Callable[[], None]:
     """Return what takes it back."""
+    from jaxtui.engine import switches
     from jaxtui.engine.errors import CommandError
     from jaxtui.jax_internals.needs import Part, problem_with
 
     if problem := problem_with(Part.REPLAYS):
         raise CommandError(problem)
     from jaxtui.capture.layers.hooks import record_no_more
-    from jaxtui.jax_internals.hooks import cache_keys, launch_hook
+    from jaxtui.jax_internals.hooks import cache_keys
     from jaxtui.session.stepper import is_offered
 
-    undo = contextlib.ExitStack()
-    undo.callback(launch_hook.restorer())
+    undo, flags = contextlib.ExitStack(), {flag: True}
     if flag == "--layers":
         undo.callback(record_no_more)
     if not is_offered.is_set():
         undo.callback(is_offered.clear)
-    for analysis in _analyses():
-        if flag in analysis.FLAGS and hasattr(analysis, "end"):
-            undo.callback(analysis.end)
-    _start({flag: True})
+    for analysis in (one for one in _analyses() if flag in one.FLAGS):
+        # Its flags go together, so it starts anew with all of them.
+        if before := dict.fromkeys(filter(switches.is_on, analysis.FLAGS), True):
+            analysis.end()
+            undo.callback(analysis.start, before)
+        undo.callback(analysis.end)
+        flags |= before
+    _start(flags)
     if flag in _NEED_NEW_TRACES:
         cache_keys.retrace_from_now_on()
     else:
         cache_keys.leave_the_fast_path()
     return undo.close
+
+
+def _can_end(flag: str) -> bool:
+    return all(hasattr(one, "end") for one in _analyses() if flag in one.FLAGS)
 
 
 def _analyses() -> list[ModuleType]:

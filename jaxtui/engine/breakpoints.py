@@ -3,9 +3,9 @@
 import difflib
 import enum
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxtui.engine.breakpoint_spec import BreakpointSpec
 from jaxtui.engine.triggers import Condition, Trigger
@@ -96,7 +96,7 @@ class Breakpoints:
     """A breakpoint is a line and a name, so it outlives a new trace of its function."""
 
     def __init__(self) -> None:
-        self.detached = False
+        self.detached = self.was_detached = False
         self.specs: list[BreakpointSpec] = []
         self.modules: dict[str, None] = {}
         """The paths of those that have been called while a spec could name one."""
@@ -185,6 +185,27 @@ class Breakpoints:
 
     def forget(self, text: str) -> None:
         self.specs[:] = [spec for spec in self.specs if spec.found_in or spec.text != text]
+
+    def attach_again(self) -> None:
+        """Whoever breaks in after a `detach` wants stops again."""
+        self.was_detached, self.detached = self.detached, False
+
+    def restorer(self) -> Callable[[], None]:
+        """What it returns takes back all that is set from now on. The counts of hits stay."""
+        specs = list(self.specs)
+        rows = {site: (row, replace(row)) for site, row in self._rows.items()}
+
+        def restore() -> None:
+            self.specs[:] = specs
+            for row in self._rows.values():
+                row.state, row.condition, row.skips = BreakpointState.ENABLED, None, 0
+                if row.spec and row.spec not in specs:
+                    row.spec, row.state = None, BreakpointState.CLEARED
+            for site, (row, old) in rows.items():
+                row.spec, row.trigger, row.state = old.spec, old.trigger, old.state
+                row.condition, row.skips, self._rows[site] = old.condition, old.skips, row
+
+        return restore
 
     def start_afresh(self) -> None:
         """Forget all but the hooks, which stay in the program's code."""

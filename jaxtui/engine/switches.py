@@ -17,11 +17,15 @@ def switch_on(option: str) -> str:
     if not offered:
         raise CommandError(f"{option} can be switched on under `jaxtui run` or jaxtui.install().")
     if option not in offered:
-        raise CommandError(f"There is no option {option}. There are {', '.join(offered)}.")
-    if option in given or option in _switched:
+        raise CommandError(f"{option} cannot be switched on. These can: {', '.join(offered)}.")
+    if is_on(option):
         return f"{option} is on already."
     _switched[option] = offered[option]()
-    return f"{option} is on for the calls that follow, but for functions compiled ahead of time."
+    return f"{option} is on for the calls that follow, except in functions compiled ahead of time."
+
+
+def is_on(option: str) -> bool:
+    return option in given or option in _switched
 
 
 def count() -> int:

@@ -1,4 +1,4 @@
-"""Reads JAX arrays without running JAX."""
+"""Reads JAX arrays without running JAX, and swaps their buffers."""
 
 import functools
 import weakref
@@ -78,7 +78,8 @@ def why_unreadable(array: Any) -> str | None:
     if reason := why_spread(data):
         return reason
     try:
-        ready = data.is_ready()
+        # Reading one that XLA could not allocate would abort the process. Waiting for it raises.
+        ready = data.is_ready() and data.block_until_ready() is not None
     except jax.errors.JaxRuntimeError:
         return "the result of a failed computation"
     return None if ready else "still being computed"

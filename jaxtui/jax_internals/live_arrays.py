@@ -25,7 +25,9 @@ class LiveArray:
 
 def live_arrays() -> list[LiveArray]:
     """The shard of an array, once it was looked at, is listed as an array too. Not here."""
-    arrays = sorted(_listed(), key=lambda array: -len(array.sharding.device_set))
+    arrays = sorted(
+        filter(_is_on_device, _listed()), key=lambda array: -len(array.sharding.device_set)
+    )
     seen: set[object] = set()
     found = []
     for array in arrays:
@@ -59,8 +61,18 @@ def _listed() -> list[Any]:
     return [array for array in arrays if not array.is_deleted()]
 
 
+def _is_on_device(array: Any) -> bool:
+    """It may have been offloaded to the host."""
+    default = next(iter(array.sharding.addressable_devices), None)
+    return default is not None and array.sharding.memory_kind in (
+        None,
+        default.default_memory().kind,
+    )
+
+
 def _memory_of(array: Any) -> set[object]:
     shards = array._arrays
     if not array.is_ready():  # Asking for its address would wait.
         return set(map(id, shards))
+    array.block_until_ready()  # It raises if the array has no memory, and asking would then abort.
     return {(shard.device, shard.unsafe_buffer_pointer()) for shard in shards}

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
-from jaxtui.base.faults import programs_error
+from jaxtui.base.faults import mark_as_the_programs
 from jaxtui.base.per_thread import PerThread
 from jaxtui.base.threads import on_main_thread
 from jaxtui.jax_internals.shutdown import forget_callbacks
@@ -113,7 +113,7 @@ class _Relay:
         try:
             self.handler(number, frame)
         except BaseException as error:
-            programs_error.value = id(error)
+            mark_as_the_programs(error)
             if _is_at_stop.value:
                 raise Interrupted from error
             origin = find_origin(sys._getframe())

@@ -21,6 +21,7 @@ from jaxtui.frontends.tui.link.app_process import discard_unused
 from jaxtui.frontends.tui.link.channel import LinkClosed
 from jaxtui.frontends.tui.link.terminal import Terminal
 from jaxtui.jax_internals.stack.callback import CallbackOrigin
+from jaxtui.session import visitors
 from jaxtui.session.hosts import Host, Notebook, Pytest, find_host
 from jaxtui.session.quitting import Ending, Quitting
 from jaxtui.session.visits import Visits
@@ -44,14 +45,23 @@ class FrontEndChooser:
         return mode
 
     def show(self, debugger: Debugger) -> Resume:
-        if resume := self._visits.show(debugger):
-            return resume
         if debugger.breakpoint.trigger.jdb_keywords:
             self.close()
-            return run_as_jdb(debugger)
+            with visitors.paused(debugger.stop.header):
+                return run_as_jdb(debugger)
         host = self._host = find_host(self._host)
         with host.paused() if host else contextlib.nullcontext():
-            return self._choose(self.mode(), host)(debugger)
+            if self._visits.has_visitor:
+                self._expect_a_person()
+                with visitors.paused(debugger.stop.header):
+                    if resume := self._visits.show(debugger):
+                        return resume
+            front_end = self._choose(self.mode(), host)
+            if getattr(front_end, "func", front_end) == self._dump:
+                return front_end(debugger)
+            self._visits.keep_their_settings()
+            with visitors.paused(debugger.stop.header):
+                return front_end(debugger)
 
     def show_on(self, terminal: Terminal, debugger: Debugger, lingers: bool = True) -> Resume:
         if not self._app_died:

@@ -2,7 +2,7 @@
 
 A callback cannot simply raise: XLA turns the exception into an error of its own, which the program
 may catch, and the callback may not be on the main thread at all. So the main thread is made to
-raise `Quit`, and the computation is aborted only to wake it.
+raise `QuitExit`, and the computation is aborted only to wake it.
 """
 
 import atexit
@@ -93,7 +93,7 @@ class Quitting:
         """Leave the callback of the stop, or of any breakpoint that is hit after it."""
         if _main_is_leaving.is_set():
             if not (_in_flight or self._interrupted or is_exiting()):
-                self._finish()  # The program caught Quit and went on.
+                self._finish()  # The program caught QuitExit and went on.
             if on_main_thread() or not (origin.caller or self._still_computing):
                 return  # The program's cleanup may need this work.
         if not origin.compiled:
@@ -150,8 +150,8 @@ class Quitting:
         if not (self._from_afar and callable(handler)):
             return
         if handler is signal.default_int_handler:
-            # KeyboardInterrupt takes the place of Quit, which would cut the first `finally` short.
-            # A handler of the program's own meets the pending Quit as soon as it starts.
+            # KeyboardInterrupt takes the place of QuitExit, which would cut a `finally` short.
+            # A handler of the program's own meets the pending QuitExit as soon as it starts.
             raise_in(threading.main_thread(), None)
             self._interrupted = True
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

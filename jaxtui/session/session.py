@@ -26,7 +26,7 @@ from jaxtui.jax_internals.hooks.prompt_mesh import note_mesh
 from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.processes import this_process
 from jaxtui.jax_internals.shutdown import wait_for_callbacks
-from jaxtui.session import arrivals
+from jaxtui.session import visitors
 from jaxtui.session.choosing import FrontEndChooser
 from jaxtui.session.hit import CodeState, Hit
 from jaxtui.session.planting import planter
@@ -88,7 +88,7 @@ class Session:
             if not (self._quitting or BREAKPOINTS.detached or self._stepper.holds_back(hit)):
                 with faults_reported("stop here"):
                     if debugger := self._debugger_if_due(hit):
-                        departure = Departure(self._visit(debugger, hit), debugger.live)
+                        departure = Departure(self._show(debugger, hit), debugger.live)
                 if departure and departure.resume == Quit() and hit.state is not CodeState.UNCAUGHT:
                     as_jdb = bool(hit.trigger.jdb_keywords)
                     if as_jdb and on_main_thread() and hit.origin.caller:
@@ -144,14 +144,14 @@ class Session:
         plant = hit.break_in and functools.partial(planter.add_while_running, hit.break_in)
         return Debugger(stop, point, self.memory, self._stepper.options(hit), plant)
 
-    def _visit(self, debugger: Debugger, hit: Hit) -> Resume:
+    def _show(self, debugger: Debugger, hit: Hit) -> Resume:
         stop = debugger.stop
         self._shown += 1
         resume: Resume | None = None
         with suppress(CommandError):  # There is no line before the first.
             resume = hit.first_step and debugger.step(hit.first_step)
         if resume is None:
-            with signals.relayed(is_stop=True), arrivals.paused(stop.header):
+            with signals.relayed(is_stop=True):
                 resume = (self._front_end or self._chooser.show)(debugger)
         if isinstance(resume, Step):
             self._stepper.advance(hit, resume)
@@ -195,7 +195,7 @@ def session_replaced(session: Session) -> Iterator[None]:
 def _start_afresh() -> None:
     """A forked child has neither the app nor the thread that may hold the lock."""
     BREAKPOINTS.start_afresh()
-    arrivals.start_afresh()
+    visitors.start_afresh()
     _sessions[0] = Session()
 
 

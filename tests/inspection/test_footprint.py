@@ -1,6 +1,7 @@
 """`memory`: what a call needs by line, against XLA's own totals, and the arrays that are alive."""
 
 import inspect
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,12 @@ from jaxtui.render.spans import plain
 from jaxtui.stops.source import Source
 from jaxtui.stops.stop import Frame
 
+ALIVE = []
+
 
 def compiled(function, *arguments, **options):
     waiting.install()
-    step = jax.jit(function, **options)
+    ALIVE.append(step := jax.jit(function, **options))
     jax.block_until_ready(step(*arguments))
     return recent_calls.recent[-1].candidates[-1]
 
@@ -54,6 +57,21 @@ def test_the_largest_array_has_its_line_and_its_shape():
     origin = peak.largest.origin
     assert (origin.type, origin.line.lineno) == ("f32[700,700]", line_of(nearest, "# largest"))
     assert origin.is_exact and remedies(peak)[0] == "Chunks"
+
+
+def test_lines_are_those_of_this_trace_and_not_of_the_persistent_cache():
+    def before(points):
+        return (points @ points.T @ points).sum()
+
+    def after(points):
+        similar = points @ points.T  # moved
+        return (similar @ points).sum()
+
+    after.__name__ = before.__name__  # The name is in the key of the cache.
+    points = np.ones((601, 3), np.float32)
+    compiled(before, points)
+    origin = report.peak_of(compiled(after, points)).largest.origin
+    assert origin.line.lineno == line_of(after, "# moved") and origin.is_exact
 
 
 def test_what_a_scan_keeps_for_the_backward_pass_and_what_remat_saves():
@@ -95,7 +113,7 @@ def test_a_replicated_argument_and_the_collectives_of_a_sharded_call():
     function = compiled(total, table, x)
     (remedy,) = remedies_for(report.peak_of(function))
     assert remedy.startswith("Sharding: each of 4 devices holds all of table, 128 KiB")
-    assert [one.kind for one in holdups_in(function.executable)] == ["all-reduce"]
+    assert [one.kind for one in holdups_in(function)] == ["all-reduce"]
 
 
 def test_arrays_alive_count_once_for_their_variables():
@@ -108,6 +126,21 @@ def test_arrays_alive_count_once_for_their_variables():
     amounts = alive.by_variable(alive.by_device()[jax.devices()[7]], [frame])
     assert amounts[0][:3] == (400_000, "state", "2 arrays") and len(shards) == 2
     assert not any(one.name == "same" or one.type == "f32[1,50000]" for one in amounts)
+
+
+def test_what_is_noted_of_a_call_is_its_own_and_keeps_nothing_large_alive():
+    waiting.install(), recent_calls.note_quick_calls()
+    root = jax.jit(
+        lambda given: {"x": jax.lax.while_loop(lambda x: x > 1, jnp.sqrt, given["a"][0])}
+    )
+    for _ in range(3):
+        table = np.full(1000, 0.5, np.float32)
+        result = root(given := {"a": table[:2]})
+        given["a"][0], result["large"] = 9.0, np.ones(1000)
+        added = weakref.ref(result["large"])
+        del table, given, result
+        assert recent_calls.recent[-1].leaves[0].tolist() == [0.5, 0.5]
+    assert added() is None and recent_calls.recent[-1].leaves[0].base is None
 
 
 def test_a_back_end_with_no_figures_is_said_to_have_none(monkeypatch):

@@ -24,6 +24,7 @@ from jaxtui.base.faults import faults_reported
 from jaxtui.base.log import warn_once
 from jaxtui.capture.stack.callers import stop_in_callers
 from jaxtui.inspection.variables.paths import arrays_by_path
+from jaxtui.jax_internals.hooks import eager_ops, launch_hook
 from jaxtui.jax_internals.hooks.launch import Launch, TraceFacts
 from jaxtui.jax_internals.hooks.launch_hook import Proceed
 from jaxtui.jax_internals.ir.nodes import Unreplayable
@@ -43,6 +44,7 @@ _calls: Counter[str] = Counter()
 def check_everywhere() -> None:
     """A running program may ask for this, and again after `check_no_more`."""
     _start_once()
+    atexit.register(_at_exit)
     note_everywhere()
     observe_launches(_on_launch)
     gradients.start()
@@ -50,7 +52,9 @@ def check_everywhere() -> None:
 
 
 def check_no_more() -> None:
-    """Whoever ends the checks takes their observer and their listener out of the launch hook."""
+    launch_hook.forget(_on_launch)
+    eager_ops.forget("checks")
+    atexit.unregister(_at_exit)
     note_no_more()
     gradients.end()
     SUSPECTS.end()
@@ -59,7 +63,6 @@ def check_no_more() -> None:
 @functools.cache
 def _start_once() -> None:
     SUSPECTS.start()
-    atexit.register(_at_exit)
 
 
 def _on_launch(launch: Launch, proceed: Proceed) -> Sequence[Any]:

@@ -5,9 +5,9 @@
 `endless_loop` replays it. Start with `breaking_in`.
 """
 
+import contextlib
 from types import ModuleType
 
-from jaxtui.base.faults import faults_reported
 from jaxtui.base.import_hooks import when_imported
 
 FLAGS: dict[str, str] = {}
@@ -21,11 +21,9 @@ def get_ready(is_launcher: bool) -> None:
 
 
 def _note_calls(_: ModuleType) -> None:
-    from jaxtui.jax_internals.needs import Part, problem_with
+    # With a JAX that lacks a private name, the first stop says so.
+    with contextlib.suppress(ImportError, AttributeError):
+        from jaxtui.jax_internals.hooks import recent_calls, waiting
 
-    if not problem_with(Part.STOPS):  # The first stop says so.
-        with faults_reported("note the compiled calls"):
-            from jaxtui.jax_internals.hooks import recent_calls, waiting
-
-            waiting.install()
-            recent_calls.note_quick_calls()
+        waiting.install()
+        recent_calls.note_quick_calls()

@@ -17,7 +17,7 @@ _MAX_TESTS = 4
 _Seen = dict[Op, list[Any]]
 
 
-class Progress(NamedTuple):
+class LoopState(NamedTuple):
     """Where a run of iterations has got to."""
 
     made: Any
@@ -36,20 +36,20 @@ class BoundedLoop:
         self.advance = jax.jit(self._advance)
         """Takes the most iterations to make, the most for an inner loop, and its operands."""
 
-    def _advance(self, steps: Any, limit: Any, *operands: Any) -> Progress:
+    def _advance(self, steps: Any, limit: Any, *operands: Any) -> LoopState:
         op = self.op
         tested, constants, carry, _ = op.split(operands)
 
-        def goes_on(state: Progress) -> Any:
+        def goes_on(state: LoopState) -> Any:
             (passes,), _ = _run(op.test, limit, *tested, *state.carry)
             return (state.made < steps) & passes.any() & ~state.has_overrun
 
-        def step(state: Progress) -> Progress:
+        def step(state: LoopState) -> LoopState:
             seen: _Seen = {}
             carry, has_overrun = _iterate(op, limit, tested, constants, state.carry, seen)
-            after = Progress(state.made + 1, carry, has_overrun, [seen[x] for x in self.tests])
+            after = LoopState(state.made + 1, carry, has_overrun, [seen[x] for x in self.tests])
             before = state._replace(has_overrun=has_overrun)
-            return Progress(*jax.lax.cond(has_overrun, lambda: before, lambda: after))
+            return LoopState(*jax.lax.cond(has_overrun, lambda: before, lambda: after))
 
         kinds = [(x, op.test if x in op.test.ops else op.body) for x in self.tests]
         samples = [
@@ -59,7 +59,7 @@ class BoundedLoop:
             ]
             for x, body in kinds
         ]
-        return jax.lax.while_loop(goes_on, step, Progress(np.int32(0), carry, np.False_, samples))
+        return jax.lax.while_loop(goes_on, step, LoopState(np.int32(0), carry, np.False_, samples))
 
 
 def has_while(op: Op) -> bool:

@@ -15,7 +15,7 @@ from jaxtui.base.import_hooks import is_being_imported
 from jaxtui.capture.head_start import start_the_app
 from jaxtui.engine.resume import Step
 from jaxtui.jax_internals.needs import Part, works
-from jaxtui.session import arrivals
+from jaxtui.session import visitors
 
 _GRACE_SECONDS = 0.35
 """For the main thread to come to a line. The rest of a second is for the app to appear."""
@@ -24,7 +24,7 @@ _is_asked_again = threading.Event()
 
 
 def break_in(is_visit: bool) -> None:
-    """It `is_visit` if `jaxtui attach` has asked, and waits among the `arrivals`."""
+    """It `is_visit` if `jaxtui attach` has asked, and waits among the `visitors`."""
     began = time.monotonic()
     if not _one_at_a_time.acquire(blocking=False):
         _is_asked_again.set()
@@ -32,9 +32,9 @@ def break_in(is_visit: bool) -> None:
             return
         _one_at_a_time.acquire()
     try:
-        while is_visit and arrivals.paused_at and arrivals.is_anyone_waiting():
+        while is_visit and visitors.paused_at and visitors.is_anyone_waiting():
             time.sleep(0.02)  # The stop that is open takes the visitor, unless it has just ended.
-        if not is_visit or arrivals.is_anyone_waiting():
+        if not is_visit or visitors.is_anyone_waiting():
             _is_asked_again.clear()
             pause = MainThreadPause()
             with contextlib.ExitStack() as stack, faults_reported("break in"):
@@ -55,7 +55,7 @@ def _stop(pause: MainThreadPause, deadline: float, is_visit: bool) -> None:
     from jaxtui.analyses.interrupts import report, running_call
 
     for_line, for_queue = (max(deadline, time.monotonic() + x) for x in running_call.patience())
-    while not arrivals.paused_at:  # Else a breakpoint has come first.
+    while not visitors.paused_at:  # Else a breakpoint has come first.
         if pause.at_line.is_set() and running_call.is_idle():
             pause.end(report.show_at_line)
             return

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtui.analyses.interrupts.bounded_loops import BoundedLoop, Progress, has_while
+from jaxtui.analyses.interrupts.bounded_loops import BoundedLoop, LoopState, has_while
 from jaxtui.inspection.workbench import workbench
 from jaxtui.jax_internals.ir.nodes import (
     PLACEMENTS,
@@ -54,7 +54,7 @@ class EndlessLoop:
     iterations: int
     tests: Sequence[LoopTest]
     is_stuck: bool
-    """Its last iteration has changed nothing at all, so no later one can."""
+    """Its last iteration has changed nothing at all, and it has no callback: no later one can."""
     are_floats_stuck: bool
 
 
@@ -87,7 +87,7 @@ class _Replay:
         return interpret(program, arguments, self._apply)
 
     def _apply(self, op: Op, values: Sequence[Any]) -> Sequence[Any]:
-        if not has_while(op):
+        if not has_while(op) or (isinstance(op, Scan) and not op.length):
             return values if op.name in PLACEMENTS else run_op(op, values, self._machine)
         if isinstance(op, Cond):
             return self.run(op.body_at(branch_taken(op, values[0], self._machine)), values[1:])
@@ -109,8 +109,8 @@ class _Replay:
             self._loops[op] = BoundedLoop(op)
         bounded = self._loops[op]
 
-        def advance(steps: int, carry: Sequence[Any]) -> Progress:
-            state: Progress = bounded.advance(
+        def advance(steps: int, carry: Sequence[Any]) -> LoopState:
+            state: LoopState = bounded.advance(
                 *map(np.int32, (steps, limit)), *loop.with_carry(carry)
             )
             return state._replace(made=int(state.made))
@@ -135,7 +135,7 @@ class _Replay:
 
 
 def _endless(
-    loop: BoundedLoop, first: Progress, done: int, carry: Sequence[Any], last: Progress
+    loop: BoundedLoop, first: LoopState, done: int, carry: Sequence[Any], last: LoopState
 ) -> EndlessLoop:
     """`last` is one iteration on from `carry`."""
     tests = [
@@ -144,4 +144,7 @@ def _endless(
     ]
     same = [bytes_of(old) == bytes_of(new) for old, new in zip(carry, last.carry, strict=True)]
     floats = [is_same for is_same, x in zip(same, carry, strict=True) if is_float(x)]
-    return EndlessLoop(loop.op, done + 1, tests, all(same), bool(floats) and all(floats))
+    is_closed = not any(op.name.endswith("callback") for op in loop.op.inner_ops())
+    return EndlessLoop(
+        loop.op, done + 1, tests, all(same) and is_closed, bool(floats) and all(floats)
+    )

@@ -7,12 +7,14 @@ import _thread
 import atexit
 import contextlib
 import ctypes
+import errno
 import faulthandler
 import functools
 import os
 import select
 import signal
 import socket
+import time
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +22,7 @@ from jaxtui.base import workers
 from jaxtui.base.import_hooks import when_imported
 from jaxtui.base.threads import spawn
 from jaxtui.frontends.tui.link import meeting
-from jaxtui.session import arrivals
+from jaxtui.session import visitors
 
 _handler_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
@@ -40,6 +42,7 @@ def start(takes_ignored_signal: bool) -> None:
         door = stack.enter_context(meeting.listening(is_running=True))
     # `threading` does not list it, so a program that joins all its threads still ends.
     _thread.start_new_thread(_listen, (signalled, door))
+    visitors.stoppers.append(functools.partial(_break_in, is_visit=False))
     atexit.register(_close, os.getpid(), stack, ours)
     os.register_at_fork(after_in_child=functools.partial(_leave_to_parent, door, ours))
 
@@ -48,20 +51,26 @@ def _listen(signalled: int, door: socket.socket | None) -> None:
     poll = select.poll()
     for descriptor in (signalled, *([door.fileno()] if door else [])):
         poll.register(descriptor, select.POLLIN)
-    with contextlib.suppress(OSError):  # The program has closed our descriptors, as a daemon does.
-        while True:
-            for descriptor, _ in poll.poll():
+    while True:
+        for descriptor, events in poll.poll():
+            if events != select.POLLIN:  # The program has closed our descriptors, as a daemon does.
+                return
+            try:
                 if door and descriptor != signalled:
                     spawn(functools.partial(_answer, door.accept()[0]))
                 elif not os.read(signalled, 1 << 16):
                     return
-                elif not (arrivals.paused_at or workers.parent()):
+                elif not (visitors.paused_at or workers.parent()):
                     spawn(functools.partial(_break_in, is_visit=False))
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ECONNABORTED):
+                    return
+                time.sleep(0.5)
 
 
 def _answer(connection: socket.socket) -> None:
-    if kind := meeting.greet(connection, arrivals.why_taken()):
-        arrivals.admit(connection, kind)
+    if kind := meeting.greet(connection, visitors.own_stop_header()):
+        visitors.admit(connection, kind)
         _break_in(is_visit=True)
     else:
         connection.close()

@@ -11,7 +11,7 @@ from types import FrameType
 
 from jaxtui.base.live_frames import drop_snapshot, is_generated, stack_from
 from jaxtui.base.main_thread import call_on_main_thread
-from jaxtui.base.package import PACKAGE_FOLDER
+from jaxtui.base.package import is_jaxtuis
 from jaxtui.stops.source import is_library
 
 _SESSION = "jaxtui.session.session"
@@ -103,7 +103,7 @@ def _no_new_frames(*_: object) -> None:
 
 def _is_own(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
-    return not (is_library(filename) or filename.startswith(PACKAGE_FOLDER) or is_generated(frame))
+    return not (is_library(filename) or is_jaxtuis(filename) or is_generated(frame))
 
 
 def _is_jaxs(frame: FrameType) -> bool:

@@ -52,7 +52,7 @@ def show_from_aside(is_in_c: bool) -> Resume | None:
 
 
 def _show(stop: Stop, state: CodeState, origin: CallbackOrigin) -> Resume | None:
-    BREAKPOINTS.detached = False
+    BREAKPOINTS.attach_again()
     hit = replace(Hit.of(stop, STEP, state, break_in=break_in), origin=origin)
     departure = current_session().handle(hit)
     return departure.resume if departure else None
@@ -73,7 +73,7 @@ def _with_threads(stop: Stop, is_stuck: bool) -> Stop:
 
 def _with_call(stop: Stop, call: RunningCall) -> Stop:
     function = call.function
-    holdups = holdups_in(executable) if (executable := function.executable) else []
+    holdups = holdups_in(function) if function.executable else []
     sections = {
         f"Arguments (in `{ARGUMENTS}`)": wording.about_arguments(call),
         "Loops": wording.about_loops(holdups),

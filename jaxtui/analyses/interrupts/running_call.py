@@ -12,10 +12,10 @@ import jax
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.base.value_stack import NOT_FOUND, call_in_progress
 from jaxtui.jax_internals import arrays, live_arrays
-from jaxtui.jax_internals.hooks import recent_calls
+from jaxtui.jax_internals.hooks import launch_hook, recent_calls
+from jaxtui.jax_internals.hooks.compiled_functions import CompiledFunction
 from jaxtui.jax_internals.hooks.launch import Launch
-from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction, RecentCall
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.hooks.recent_calls import RecentCall
 from jaxtui.stops.arrays import Missing
 
 _NOT_KEPT = "not kept: only the call has it"
@@ -77,7 +77,7 @@ def find_running_call(innermost: FrameType, is_in_c: bool) -> RunningCall | None
 
 
 def _results_of(call: RecentCall) -> list[Any]:
-    return [arrays.bits_of(x) for x in jax.tree.leaves(call.results) if isinstance(x, jax.Array)]
+    return [arrays.bits_of(x) for x in call.results or () if isinstance(x, jax.Array)]
 
 
 def _has_made(call: RecentCall, array: Any) -> bool:
@@ -101,24 +101,29 @@ def _call_in_c(frame: FrameType) -> RecentCall | None:
 
 
 def _running(call: RecentCall, now: float, bound: str, launch: Launch | None = None) -> RunningCall:
-    function, leaves = call.function_and_arguments()
-    kinds = function.argument_types
-    given = launch.given if launch else leaves or [NOT_FOUND] * len(kinds)
-    arguments = list(given)
-    for at, kind in enumerate(kinds):
-        if given[at] is NOT_FOUND:
-            arguments[at] = Missing(kind.shape, kind.dtype, _NOT_KEPT)
-    names = function.argument_names or [f"#{at}" for at in range(len(arguments))]
-    names = list(map(launch.argument_name, range(len(arguments)))) if launch else names
-    return RunningCall(
-        function, dict(zip(names, arguments, strict=False)), now - call.began, bound, launch
-    )
+    function, known = call.functions[-1], {}
+    if launch:
+        known = {launch.argument_name(at): x for at, x in enumerate(launch.given)}
+    elif call.leaves is not None and function.takes(call.leaves):
+        known = dict(zip(function.argument_names, call.leaves, strict=True))
+    elif call.leaves is not None and not function.argument_types:  # It was compiled ahead of time.
+        known = {f"#{at}": x for at, x in enumerate(call.leaves) if x is not NOT_FOUND}
+    # A type is given only if it is the same in each executable that may be the one.
+    types = [dict(zip(x.argument_names, x.argument_types, strict=True)) for x in call.functions]
+    arguments = {
+        name: Missing(kind.shape, kind.dtype, _NOT_KEPT)
+        for name, kind in types[0].items()
+        if all(
+            name in x and (x[name].shape, x[name].dtype) == (kind.shape, kind.dtype) for x in types
+        )
+    }
+    arguments |= {name: x for name, x in known.items() if x is not NOT_FOUND}
+    return RunningCall(function, arguments, now - call.began, bound, launch)
 
 
 def _launch_on(innermost: FrameType, call: RecentCall) -> Launch | None:
     for frame in stack_from(innermost):
-        if is_hidden(frame.f_code.co_filename):
-            launch = locals_of(frame).get("launch")
-            if isinstance(launch, Launch) and launch.name == call.candidates[-1].name:
-                return launch
+        if frame.f_code is launch_hook.observed.__code__:
+            launch: Launch = locals_of(frame)[frame.f_code.co_varnames[0]]
+            return launch if launch.name == call.candidates[-1].name else None
     return None

@@ -1,7 +1,6 @@
 """What an interrupted stop says of the call that is running, of its loop, and of the threads."""
 
 import linecache
-import os
 import sys
 import threading
 from collections import Counter
@@ -127,4 +126,4 @@ def _place(line: SourceLine | None) -> str:
     if line is None:
         return "no line of the program's"
     function = line.qualname.rpartition(".")[2]
-    return f"{os.path.basename(line.filename)}:{line.lineno}{f' in {function}' * bool(function)}"
+    return f"{line}{f' in {function}' * bool(function)}"

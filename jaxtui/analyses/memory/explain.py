@@ -14,11 +14,11 @@ from jaxtui.inspection.footprint.remedies import remedies_for
 from jaxtui.jax_internals.hlo.buffers import Buffer
 from jaxtui.jax_internals.stack.callback import is_hidden
 from jaxtui.render.spans import plain
+from jaxtui.replay.op_stop import RESULT
 from jaxtui.stops.arrays import Missing
 from jaxtui.stops.stop import Frame, Stop, StopKind
 
 _MAX_WIDTH = 110
-_LARGEST = "op_out"
 _MORE = "`memory` has the rest."
 
 
@@ -39,10 +39,10 @@ def explained(error: BaseException, stop: Stop) -> Stop:
     largest = peak.largest if peak else None
     if peak and largest and largest.origin.line:
         frames = list(_frames_to(largest, stop.frames))
-        notices = _about_call(peak, largest), *itertools.islice(remedies_for(peak), 1), _MORE
+        notices = _about_call(peak, largest), *itertools.islice(remedies_for(peak), 2), _MORE
         top = frames[first := first_own(frames)]
-        frames[first] = replace(top, locals={**top.locals, _LARGEST: _never_made(largest)})
-        return replace(stop, frames=tuple(frames), top=first, notices=notices, culprit=_LARGEST)
+        frames[first] = replace(top, locals={**top.locals, RESULT: _never_made(largest)})
+        return replace(stop, frames=tuple(frames), top=first, notices=notices, culprit=RESULT)
     asked = bytes_asked_for(error)
     missing = (
         f"The back end gives no figures by line for {function.name}"
@@ -50,18 +50,22 @@ def explained(error: BaseException, stop: Stop) -> Stop:
         else "No compiled call that is known asks for that"
     )
     told = f"{missing}, so this is only the line at which the error came. {_MORE}"
-    first = (f"A device has no room for {size(asked)} more.",) if asked else stop.notices
-    return replace(stop, notices=(*first, told))
+    opening = (f"A device has no room for {size(asked)} more.",) if asked else stop.notices
+    return replace(stop, notices=(*opening, told))
 
 
 def _about_call(peak: Peak, largest: Buffer) -> str:
     origin, function = largest.origin, peak.function
     array = f"{origin.type}, {size(largest.size)}"
     if origin.is_exact:
-        maker = "The gradient of this line" if origin.is_backward else "This line"
+        maker = "The gradient of this line" if origin.is_gradient else "This line"
         made = f"{maker} makes the largest array at the peak: {array}."
     else:
-        why = f"makes it from the {origin.made_from} here" if origin.made_from else "has kept none"
+        why = (
+            f"makes it from the {origin.made_from} here"
+            if origin.made_from
+            else "has no certain one"
+        )
         made = f"The largest array at the peak is {array}. The line is a guess: XLA {why}."
     where = f" on each of {function.device_count} devices" * (function.device_count > 1)
     return f"{made} A call of {function.name} needs {size(peak.needs.total)}{where}."

@@ -9,7 +9,11 @@ import jax
 from jaxtui.base.text import error_text
 from jaxtui.jax_internals.hlo.buffers import NoFigures, needs_of
 from jaxtui.jax_internals.hooks import recent_calls
-from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction, bytes_of_type
+from jaxtui.jax_internals.hooks.compiled_functions import (
+    CompiledFunction,
+    all_compiled,
+    bytes_of_type,
+)
 
 # XLA has no class for this error. These are its words, on a CPU, a GPU and a TPU.
 _OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED: .*(memory|allocat)|Out of memory", re.I | re.S)
@@ -31,12 +35,12 @@ def bytes_asked_for(error: BaseException) -> int | None:
 def failed_function(error: BaseException) -> CompiledFunction | None:
     """That of the launch which raised it, or else the latest to ask for so many bytes."""
     calls = list(recent_calls.recent)[::-1]
-    if raised := next((call for call in calls if call.error == id(error)), None):
+    if raised := next((call for call in calls if call.has_raised(error)), None):
         return raised.candidates[-1]
     if (asked := bytes_asked_for(error)) is None:
         return None
     called = [function for call in calls for function in reversed(call.candidates)]
-    known = [*called, *recent_calls.compiled_functions()]
+    known = [*called, *all_compiled()]
     # What reads a failed result fails too, and an eager operation's may be just as large.
     matching = [function for function in dict.fromkeys(known) if _asks_for(function, asked)]
     makers = (x for x in matching if not any(_is_about(kind, asked) for kind in x.argument_types))

@@ -22,3 +22,11 @@ def start(flags: Collection[str]) -> None:
     if "--donate" in flags:
         policy.is_asked_for.set()
     guard_everywhere(infs="--infs" in flags, is_strict="--all-nans" in flags)
+
+
+def end() -> None:
+    from jaxtui.analyses.nans.guard import guard_no_more
+    from jaxtui.replay.rewinding import policy
+
+    policy.is_asked_for.clear()
+    guard_no_more()

@@ -80,6 +80,12 @@ class EagerWatch:
         checks.listen(self._on_throw)
         atexit.register(self._settle_pending)
 
+    def end(self) -> None:
+        eager_ops.forget("NaNs")
+        leaving.forget(self._on_read, self._on_gradient)
+        checks.forget(self._on_throw)
+        atexit.unregister(self._settle_pending)
+
     def _on_operation(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         # This runs for each operation of the program, so the healthy way through it is short.
         if is_unwatched():

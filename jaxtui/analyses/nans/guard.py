@@ -21,6 +21,7 @@ from jaxtui.replay.compiled_steps import observe_launches
 from jaxtui.session.session import is_ignored
 
 _everywhere: list[NanChecker] = []
+_eager: list[EagerWatch] = []
 _in_block: PerThread[NanChecker | None] = PerThread(None)
 
 
@@ -34,13 +35,21 @@ class Guarded(Mark):
 def guard_everywhere(infs: bool, is_strict: bool) -> None:
     _everywhere.append(checker := NanChecker(infs, is_strict))
     start()
-    EagerWatch(checker).start()
+    _eager.append(watch := EagerWatch(checker))
+    watch.start()
     old_pmap.watch(_after_old_pmap)
     take_part()
 
 
+def guard_no_more() -> None:
+    """`stop_on_nan` still guards its own functions."""
+    _everywhere.clear()
+    while _eager:
+        _eager.pop().end()
+
+
 def guarding(checker: NanChecker) -> AbstractContextManager[None]:
-    """The same for this thread's calls in the block, unless they are on JAX's fast path."""
+    """Check this thread's calls in the block, unless they are on JAX's fast path."""
     return _in_block.set_to(checker)
 
 
@@ -74,7 +83,7 @@ def _in_step_for(launch: Launch) -> AbstractContextManager[None]:
 
 
 def _after_old_pmap(name: str, results: Sequence[Any], launch: Callable[[], Launch]) -> None:
-    if not is_ignored():
+    if _everywhere and not is_ignored():
         with unwatched(), faults_reported("check this call"):
             if bad_elements(results):
                 _everywhere[0].check(launch(), results)

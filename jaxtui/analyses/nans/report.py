@@ -172,7 +172,7 @@ def _reason(finding: Finding, link: Link) -> str:
         return (
             f"NaN from data, spread by {link.op.name}"
             if link.spreads and link.kept
-            else "NaN from a constant"
+            else f"{'NaN' if is_nan else 'inf'} from a constant"
         )
     if is_nan and not link.is_nan:
         return f"NaN from {link.op.name}, which made {wording.word_for(link.value)}"

@@ -1,11 +1,15 @@
 """Finds the differences between two signatures for which JAX compiles again."""
 
 import enum
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxtui.analyses.recompiles.facts import ArrayType, Fact, FactKind
 from jaxtui.analyses.recompiles.signature import Signature
+
+_NNX_OWN = re.compile(r"\._(pytree|object)__")
+"""The attributes in which NNX keeps track of a module, and which change along with the user's."""
 
 
 class Cause(enum.StrEnum):
@@ -14,6 +18,7 @@ class Cause(enum.StrEnum):
     NEW_FUNCTION = "new function object"
     SETTING = "setting"
     STRUCTURE = "tree structure"
+    KEYWORDS = "keywords"
     SHAPE = "shape"
     DTYPE = "dtype"
     WEAK_TYPE = "weak type"
@@ -38,6 +43,9 @@ class Change:
 def changes_between(old: Signature, new: Signature, is_jaxs: bool) -> list[Change]:
     """If the function `is_jaxs`, as that of an eager `scan` is, any change makes a new one."""
     found = [*_in_settings(old, new), *_in_arguments(old, new)]
+    if old.keywords != new.keywords and not found:
+        texts = (", ".join(one.keywords) or "none" for one in (old, new))
+        found.append(Change(Cause.KEYWORDS, "passed by name", *texts))
     if old.function != new.function and not (is_jaxs and found):
         found.insert(0, Change(Cause.NEW_FUNCTION))
     return found or [Change(Cause.UNKNOWN)]
@@ -64,11 +72,13 @@ def _in_arguments(old: Signature, new: Signature) -> list[Change]:
         are_arrays = a.kind is b.kind is FactKind.ARRAY
         if a.array and b.array and ((a.array, b.array) in types or (are_arrays and statics)):
             named += _of_arrays(path, a.array, b.array)
-        elif statics and (_is_structure(a, b) or (gone[a.token] > 0 and come[b.token] > 0)):
+        elif statics and (
+            (gone[a.token] > 0 and come[b.token] > 0)
+            or (_is_structure(a, b) and not (a.array and a.array == b.array and gone[a.token] <= 0))
+        ):
             gone[a.token], come[b.token] = gone[a.token] - 1, come[b.token] - 1
             named.append(_of_statics(path, a, b))
-    # A library's own books change with what the user has changed.
-    named = [change for change in named if "._" not in change.path] or named
+    named = [change for change in named if not _NNX_OWN.search(change.path)] or named
     return named or [
         *(change for path, a, b in leaves for change in _of_arrays(path, a, b)),
         *(_of_statics(path, a, b) for path, a, b in statics),

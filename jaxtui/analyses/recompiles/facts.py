@@ -118,6 +118,10 @@ def identity_of(value: Any) -> object:
     return "object", _serials[id(value)]
 
 
+def is_alive(identity: object) -> bool:
+    return any(identity == ("object", serial) for serial in list(_serials.values()))
+
+
 def _fact(value: Any, parent: str) -> tuple[Fact, Parts | None]:
     kind, array = type(value), array_type(value)
     if array and kind not in ATOMS:
@@ -158,11 +162,17 @@ def _placement(array: Any) -> str:
     sharding = array.sharding
     devices = sorted(sharding.device_set, key=lambda device: device.id)
     where = f"{devices[0].platform}:{devices[0].id}"
+    is_offloaded = sharding.memory_kind not in (None, devices[0].default_memory().kind)
+    memory = f", in {sharding.memory_kind}" * is_offloaded
     if isinstance(sharding, jax.sharding.NamedSharding):
-        mesh = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+        mesh, auto = sharding.mesh, jax.sharding.AxisType.Auto
+        axes = ", ".join(
+            f"{name}={size}{f' {kind.name.lower()}' * (kind != auto)}"
+            for (name, size), kind in zip(mesh.shape.items(), mesh.axis_types, strict=True)
+        )
         spec = f"P({', '.join(map(repr, _trimmed(sharding.spec)))})"
-        return f"{spec} on the mesh ({mesh}){f' from {where}' * bool(devices[0].id)}"
-    return f"on {where}" if len(devices) == 1 else f"on {counted(len(devices), 'device')}"
+        return f"{spec} on the mesh ({axes}){f' from {where}' * bool(devices[0].id)}{memory}"
+    return f"on {where if len(devices) == 1 else counted(len(devices), 'device')}{memory}"
 
 
 def _trimmed(spec: Any) -> list[Any]:

@@ -37,6 +37,7 @@ class Signature:
     arguments: dict[str, Fact]
     """As the user has passed them."""
     settings: tuple[int, dict[str, str]]
+    keywords: tuple[str, ...]
 
 
 def signature_of(miss: CacheMiss) -> Signature:
@@ -61,6 +62,7 @@ def signature_of(miss: CacheMiss) -> Signature:
         tokens,
         facts_of(_before_wrappers(miss.caller) or given, whole=tokens),
         compile_events.settings(),
+        tuple(sorted(miss.kwargs)),
     )
 
 

@@ -4,18 +4,18 @@ import atexit
 import os
 from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
+from types import MethodType
 
 from jaxtui.analyses.recompiles import wording
 from jaxtui.analyses.recompiles.changes import Change, changes_between
+from jaxtui.analyses.recompiles.facts import is_alive
 from jaxtui.analyses.recompiles.signature import (
     Signature,
     signature_of,
     transforms_of,
     users_code_in,
 )
-from jaxtui.base.faults import faults_reported
 from jaxtui.base.log import log
-from jaxtui.base.package import PACKAGE_FOLDER
 from jaxtui.base.threads import is_helper
 from jaxtui.capture.finished import show_finished
 from jaxtui.capture.stack.callers import stop_in_callers
@@ -25,7 +25,7 @@ from jaxtui.jax_internals.hooks.cache_miss import CacheMiss
 from jaxtui.jax_internals.ir.flattening import is_users
 from jaxtui.jax_internals.ir.sites import is_jax_file
 from jaxtui.session.session import is_ignored
-from jaxtui.stops.source import is_library
+from jaxtui.stops.source import is_library, package_of
 from jaxtui.stops.stop import StopKind
 
 _SIGNATURES = 8
@@ -58,8 +58,7 @@ def end() -> None:
 
 def _on_compile(miss: CacheMiss, seconds: float) -> None:
     if not (is_helper() or miss.is_ours):
-        with faults_reported("explain this compilation"):
-            _note(miss, seconds)
+        _note(miss, seconds)
 
 
 def _note(miss: CacheMiss, seconds: float) -> None:
@@ -78,10 +77,14 @@ def _note(miss: CacheMiss, seconds: float) -> None:
         return
     history = _histories[name, code, transforms_of(miss), compile_events.own_key()]
     signature = signature_of(miss)
+    twins = [old for old in history.signatures if old.likeness == signature.likeness]
+    # Two that live side by side, such as the methods of two objects, are two functions.
+    is_made_anew = is_jaxs or (bool(twins[1:]) and not isinstance(miss.function, MethodType))
     earlier = [
         old
         for old in reversed(history.signatures)
-        if old.function == signature.function or old.likeness == signature.likeness
+        if old.function == signature.function
+        or (old in twins and (is_made_anew or not is_alive(old.function)))
     ]
     history.signatures.append(signature)
     if not earlier:
@@ -91,7 +94,8 @@ def _note(miss: CacheMiss, seconds: float) -> None:
     causes = {(change.cause, change.path) for change in changes}
     if not (causes <= history.reported or is_ignored()):
         history.reported |= causes
-        _show(wording.notices(name, tally.compiles, seconds, changes), changes)
+        library = None if is_jaxs else package_of(filename or "")
+        _show(wording.notices(name, tally.compiles, seconds, changes, library), changes)
 
 
 def _counts(miss: CacheMiss, seconds: float, is_jaxs: bool, has_users_code: bool) -> bool:
@@ -99,8 +103,8 @@ def _counts(miss: CacheMiss, seconds: float, is_jaxs: bool, has_users_code: bool
     if is_jaxs:
         primitives = (equation.primitive.name for equation in miss.jaxpr.jaxpr.eqns)
         return has_users_code and any(name in _CONTROL_FLOW for name in primitives)
-    caller = miss.caller.f_code.co_filename if miss.caller else PACKAGE_FOLDER
-    return has_users_code or not is_library(caller) or seconds > _LONG_SECONDS
+    is_called_by_user = miss.caller is None or not is_library(miss.caller.f_code.co_filename)
+    return has_users_code or is_called_by_user or seconds > _LONG_SECONDS
 
 
 def _show(notices: list[str], changes: list[Change]) -> None:

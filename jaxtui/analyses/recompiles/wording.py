@@ -13,6 +13,7 @@ _FIXES = {
     Cause.NEW_FUNCTION: "Make the function once, outside the loop, and pass what varies as arrays.",
     Cause.SETTING: "Set it once, before the first call.",
     Cause.STRUCTURE: "Give every call the same keys and lengths, with an array in place of None.",
+    Cause.KEYWORDS: "Pass each argument in one way, by position or by name.",
     Cause.SHAPE: "Pad to one shape or a few, and mask; or drop the last, smaller batch.",
     Cause.DTYPE: "Give it the same dtype from the start, or cast the result back with `astype`.",
     Cause.WEAK_TYPE: "A Python number is weakly typed. Start from `jnp.asarray(x, dtype)`.",
@@ -39,19 +40,28 @@ def change_line(change: Change) -> str:
         return f"{change.path}: {change.old} → {change.new} ({change.cause})"
     if change.cause is Cause.NEW_FUNCTION:
         return "It is a new function object on each call, and JAX keeps its programs by object."
-    return "Its arguments and JAX's settings are as they were at an earlier call."
+    return "jaxtui sees no change in its arguments, or in JAX's settings."
 
 
-def notices(name: str, count: int, seconds: float, changes: Sequence[Change]) -> list[str]:
-    """The first change of each cause comes before the second of any."""
+def notices(
+    name: str, count: int, seconds: float, changes: Sequence[Change], library: str | None
+) -> list[str]:
+    """The first change of each cause comes before the second of any.
+
+    `library` is the package that has made the function, if the user has not.
+    """
     firsts = list({change.cause: change for change in reversed(changes)}.values())[::-1]
     shown = list(dict.fromkeys([*firsts, *changes]))[:_SHOWN]
-    more = len(changes) - len(shown)
+    more, fixes = len(changes) - len(shown), dict(_FIXES)
+    if library and Change(Cause.NEW_FUNCTION) in changes:
+        fixes[Cause.NEW_FUNCTION] = (
+            f"{library} makes it anew each time. Call that less often, or under `jit`."
+        )
     return [
         f"{name} has been compiled {count} times. This time took {number(seconds, 2)} s.",
         *map(change_line, shown),
         *[f"`why` lists {counted(more, 'more change')}."] * bool(more),
-        *dict.fromkeys(_FIXES[change.cause] for change in shown),
+        *dict.fromkeys(fixes[change.cause] for change in shown),
     ]
 
 

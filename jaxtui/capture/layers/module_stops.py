@@ -5,6 +5,7 @@ Under differentiation it waits for the backward pass instead, and then has the g
 """
 
 import dis
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -81,13 +82,15 @@ def _with_its_frame(
 ) -> Any:
     """A library's wrappers come before the module's own `__call__`, and its base class's after."""
     before, own = sys.getprofile(), list[FrameType]()
+    # cProfile's is no function, and only it can put itself back.
+    put_back = getattr(before, "enable", None) or functools.partial(sys.setprofile, before)
 
     # A profile function leaves `sys.settrace` to a recording's marks, and to coverage.
     def on_event(frame: FrameType, event: str, returned: Any) -> None:
         if own and frame is own[0] and event == "return":
             if _has_returned(own.pop()):
                 on_return(frame, returned)
-            sys.setprofile(before)
+            put_back()
         elif not own and event == "call" and _is_call_of(frame, module):
             own.append(frame)
 
@@ -95,7 +98,7 @@ def _with_its_frame(
     try:
         return run()
     finally:
-        sys.setprofile(before)
+        put_back()
 
 
 def _is_call_of(frame: FrameType, module: Any) -> bool:

@@ -19,7 +19,7 @@ from jaxtui.stops.arrays import Array
 from jaxtui.stops.summary import Spread, Summary
 
 WORDS = 17
-"""A record is this many uint32: the fields of `_Record`, of which the last five take two each."""
+"""The uint32 in a record: the fields of `_MomentWords`, of which the last five take two each."""
 _QUICK_FROM = 1 << 15
 _FUSES_REDUCTIONS = (0, 10)
 _LARGEST = sys.float_info.max

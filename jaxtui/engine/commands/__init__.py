@@ -94,7 +94,7 @@ COMMANDS = (
     _command("ignore", "[BP] N", "Pass the next N stops", stopping.ignore),
     _command("disable", "[BP…]", "Stop no more at a breakpoint", stopping.disable),
     _command("enable", "[BP…]", "Stop there again; or switch on `--nans`…", stopping.enable),
-    _command("detach", "", "Continue, and never stop again", stopping.detach),
+    _command("detach", "", "Continue, and leave the program alone", stopping.detach),
     _command("q quit exit", "", "End the program", stopping.quit_program),
     _command("help", "[COMMAND]", "List the commands", _help),
 )

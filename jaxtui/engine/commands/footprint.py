@@ -1,5 +1,6 @@
 """The command `memory`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxtui.base.text import counted
@@ -8,7 +9,7 @@ from jaxtui.engine.errors import CommandError
 from jaxtui.stops.stop import StopKind
 
 if TYPE_CHECKING:
-    from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction
+    from jaxtui.jax_internals.hooks.compiled_functions import CompiledFunction
 
 _NONE_KNOWN = "No compiled call is known. Under `jaxtui run`, each one is."
 
@@ -23,33 +24,33 @@ def memory(debugger: Debugger, argument: str) -> None:
     # Few stops need these, and the first paint would wait for them.
     from jaxtui.inspection.footprint import report
 
-    function, others = _choose(argument)
+    functions, others = _choose(argument)
     width, frames = debugger.width - 1, debugger.live.frames
-    if function:
-        peak = debugger.scope.run(lambda: report.peak_of(function))
+    if functions:
+        peaks = debugger.scope.run(lambda: {one: report.peak_of(one) for one in functions})
+        function, peak = max(peaks.items(), key=lambda item: item[1].needs.total if item[1] else 0)
+        if functions[1:]:
+            count = counted(len(functions), "executable")
+            debugger.say(f"{function.name} has {count}. This is the one that needs the most.")
         debugger.write(report.call_lines(function, peak, width))
     else:
         debugger.say(_NONE_KNOWN, "dim")
     debugger.write(debugger.scope.run(lambda: report.alive_lines(frames, width)))
     if others:
-        debugger.say(others, "dim")
+        debugger.say(f"`memory FUNCTION` describes {', '.join(others[-8:])}.", "dim")
 
 
-def _choose(name: str) -> "tuple[CompiledFunction | None, str]":
-    """By default it is that of the latest call. Also return a line about the others."""
-    from jaxtui.jax_internals.hooks import recent_calls
+def _choose(name: str) -> "tuple[Sequence[CompiledFunction], list[str]]":
+    """The executables of this name, or those of the latest call; and the other functions' names."""
+    from jaxtui.jax_internals.hooks.compiled_functions import all_compiled
+    from jaxtui.jax_internals.hooks.recent_calls import recent
 
-    compiled = [one for one in recent_calls.compiled_functions() if one.is_users]
-    called = [call.function_and_arguments()[0] for call in list(recent_calls.recent)]
-    known = [*compiled, *(one for one in called if one.is_users)]
-    names = list(dict.fromkeys(one.name for one in known))
-    chosen = next((one for one in reversed(known) if name in ("", one.name)), None)
-    if name and not chosen:
+    compiled = [one for one in all_compiled() if one.is_users]
+    names = list(dict.fromkeys(one.name for one in compiled))
+    if name and name not in names:
         hint = f"There are: {', '.join(names)}." if names else _NONE_KNOWN
         raise CommandError(f"No compiled function is called `{name}`. {hint}")
-    notes = []
-    if chosen and (count := sum(one.name == chosen.name for one in compiled)) > 1:
-        notes.append(f"{chosen.name} has {counted(count, 'executable')}; these figures are of one.")
-    if chosen and (others := [other for other in names if other != chosen.name]):
-        notes.append(f"`memory FUNCTION` tells of {', '.join(others[-8:])}.")
-    return chosen, " ".join(notes)
+    calls = [call for call in list(recent) if call.candidates[-1].is_users and not name]
+    wanted = name or next(reversed(names), "")
+    chosen = calls[-1].functions if calls else [one for one in compiled if one.name == wanted]
+    return chosen, [other for other in names if chosen and other != chosen[0].name]

@@ -34,6 +34,8 @@ def add_or_list(debugger: Debugger, argument: str) -> None:
             _describe(debugger, point)
         for text in debugger.breakpoints.waiting():
             debugger.say(f"  -  {text}, which names no code so far")
+        if not (debugger.breakpoints.listed() or debugger.breakpoints.waiting()):
+            debugger.say("There are no breakpoints.", "dim")
         return
     if re.match(r"\d+($|[ ,])", argument):
         argument = f"{debugger.frame.filename}:{argument}"

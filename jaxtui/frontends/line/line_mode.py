@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from jaxtui.base.text import encodable
 from jaxtui.engine.commands import looking
@@ -21,6 +21,13 @@ from jaxtui.stops.stop import StopKind
 
 PROMPT = "(jaxtui) "
 MORE = "     ... "
+
+
+class Elsewhere(NamedTuple):
+    """A user at the other end of a connection. If they leave, their line is interrupted."""
+
+    write: Callable[[str], None]
+    has_left: Callable[[], bool]
 
 
 def run_line_mode(
@@ -47,10 +54,10 @@ def converse(
     debugger: Debugger,
     read: Callable[[str], str | None],
     context: int = 0,
-    elsewhere: Callable[[str], None] | None = None,
+    elsewhere: Elsewhere | None = None,
 ) -> Resume | None:
-    """None is the end of the input. The output may go `elsewhere` than to this process's."""
-    emit = elsewhere or functools.partial(write_text, sys.stdout)
+    """None is the end of the input. The user may be `elsewhere` than at this process's terminal."""
+    emit = elsewhere.write if elsewhere else functools.partial(write_text, sys.stdout)
 
     def write(lines: Sequence[Line]) -> None:
         emit("".join(plain(line).rstrip() + "\n" for line in lines))
@@ -58,7 +65,7 @@ def converse(
     debugger.write = write
     debugger.width = shutil.get_terminal_size((100, 24)).columns
     console = Console(debugger)
-    with nullcontext(lambda: False) if elsewhere else ctrl_c_caught() as debugger.interrupted:
+    with nullcontext(elsewhere.has_left) if elsewhere else ctrl_c_caught() as debugger.interrupted:
         if not debugger.say_answer():  # The user has not left the line.
             _announce(debugger, context)
         while True:

@@ -1,13 +1,15 @@
 """The job's end of one `jaxtui attach`, which runs the app or only passes lines to and fro."""
 
 import contextlib
+import functools
 import select
 import socket
+from collections.abc import Callable
 
 from jaxtui.base.threads import spawn
 from jaxtui.engine.debugger import Debugger
 from jaxtui.engine.resume import Resume
-from jaxtui.frontends.line.line_mode import converse
+from jaxtui.frontends.line.line_mode import Elsewhere, converse
 from jaxtui.frontends.tui.link.channel import NO_SIGPIPE, Channel, LinkClosed
 from jaxtui.frontends.tui.link.meeting import ClientKind
 from jaxtui.frontends.tui.serving.server import Server
@@ -16,9 +18,17 @@ from jaxtui.frontends.tui.serving.server import Server
 class Client:
     """Its `serve` is a front end, which raises LinkClosed once the other end has left."""
 
-    def __init__(self, connection: socket.socket, kind: ClientKind) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        kind: ClientKind,
+        on_detach: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_detach` is called if that is typed while the program runs, and needs a stop."""
         self._connection, self._channel = connection, Channel(connection)
         self._server = Server(self._channel) if kind is ClientKind.APP else None
+        self._echoes, self._on_detach = kind is ClientKind.PIPE, on_detach
+        self._stops = 0
         self.hang_up, self.close = self._channel.hang_up, self._channel.close
 
     @property
@@ -30,9 +40,11 @@ class Client:
     def serve(self, debugger: Debugger) -> Resume:
         if self._server:
             return self._server.serve(debugger)
-        if (resume := converse(debugger, self._read, elsewhere=self._write)) is None:
+        self._stops += 1
+        visitor = Elsewhere(self._write, lambda: self.is_gone)
+        if (resume := converse(debugger, self._read, elsewhere=visitor)) is None:
             raise LinkClosed
-        spawn(self._hang_up_at_end_of_input)
+        spawn(functools.partial(self._look_ahead, self._stops))
         return resume
 
     def _write(self, text: str) -> None:
@@ -45,10 +57,17 @@ class Client:
         # With no buffer, what is typed ahead stays in the socket for the next stop.
         with contextlib.suppress(OSError), self._connection.makefile("rb", 0) as stream:
             line = stream.readline()
+        if line and self._echoes:  # A header must start its own line.
+            self._write("\n")
         return line.decode(errors="replace").rstrip("\r\n") if line else None
 
-    def _hang_up_at_end_of_input(self) -> None:
-        """After its last line, a script must not wait for a stop that may never come."""
+    def _look_ahead(self, stop: int) -> None:
+        """Neither the end of the input nor `detach` may wait for a stop, which may never come."""
         with contextlib.suppress(OSError):
-            if not self._connection.recv(1, socket.MSG_PEEK):
+            ahead = self._connection.recv(64, socket.MSG_PEEK)
+            if stop != self._stops:
+                return
+            if not ahead:
                 self.hang_up()
+            elif ahead.partition(b"\n")[0].strip() == b"detach":
+                self._on_detach()

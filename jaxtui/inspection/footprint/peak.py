@@ -1,7 +1,6 @@
 """What one compiled call holds at its peak, by line and by argument."""
 
 import linecache
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from jaxtui.jax_internals.hlo.buffers import (
     buffers_of,
     needs_of,
 )
-from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction
+from jaxtui.jax_internals.hooks.compiled_functions import CompiledFunction
 from jaxtui.render.bars import Amount
 
 GUESS = "≈"
@@ -25,8 +24,8 @@ class Peak:
 
     def __init__(self, function: CompiledFunction) -> None:
         self.function = function
-        self.needs = needs_of(executable := function.executable)
-        self.buffers = buffers_of(executable)
+        self.needs = needs_of(function.executable)
+        self.buffers = buffers_of(function)
         self.alive = alive_at_peak(self.buffers)
         self.kept = [buffer for buffer in self.buffers if buffer.is_kept]
 
@@ -58,8 +57,7 @@ def variable_of(argument: Buffer) -> str:
 
 
 def place_of(buffer: Buffer) -> str:
-    line = buffer.origin.line
-    return f"{os.path.basename(line.filename)}:{line.lineno}" if line else "the compiler's own"
+    return str(buffer.origin.line or "the compiler's own")
 
 
 def _labels(buffer: Buffer) -> tuple[str, str]:
@@ -72,7 +70,7 @@ def _labels(buffer: Buffer) -> tuple[str, str]:
         return place_of(buffer), ""
     text = linecache.getline(line.filename, line.lineno).strip()
     name = place_of(buffer) if origin.is_exact else f"{GUESS} {place_of(buffer)}"
-    return name, f"gradient of: {text}" if origin.is_backward else text
+    return name, f"gradient of: {text}" if origin.is_gradient else text
 
 
 def _types(group: list[Buffer]) -> str:

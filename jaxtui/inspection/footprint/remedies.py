@@ -12,12 +12,13 @@ from jaxtui.stops.arrays import type_label
 
 _WORTH_SAYING = 0.2
 """Of the call's total."""
+_LARGE = 1 << 30
 
 
 def remedies_for(peak: Peak) -> Iterator[str]:
-    least = _WORTH_SAYING * peak.needs.total
+    least = max(_WORTH_SAYING * peak.needs.total, 1)
     largest = peak.largest
-    if largest and largest.size >= least and not largest.is_kept:
+    if largest and largest.size >= least:
         fix = "as `jax.lax.map(f, xs, batch_size=...)` does"
         if largest.kind is BufferKind.RESULT:
             fix = "or reduce it in the jitted function that makes it"
@@ -25,21 +26,25 @@ def remedies_for(peak: Peak) -> Iterator[str]:
             f"Chunks: the {largest.origin.type} of {place_of(largest)} takes {size(largest.size)}."
             f" Compute it a part at a time, {fix}."
         )
-    if (kept := _total(peak.kept)) >= least:
+    if (kept := _total(peak.kept)) >= least and by_origin(peak.kept):
         yield (
-            f"Remat: {size(kept)} is kept for the backward pass, most of it by"
+            f"Remat: {size(kept)} is kept for the backward pass, the largest part by"
             f" {by_origin(peak.kept)[0].name}. `jax.checkpoint` around each layer, or around the"
             " body of a scan, computes it again instead."
         )
     if (saved := _total(donatable := _donatable(peak))) >= least / 2:
         names = ", ".join(dict.fromkeys(map(variable_of, donatable)))
         yield (
-            f"Donation: the results have the types of {names}. If they take the place of those,"
+            f"Donation: the results are as large as {names}. If they take the place of those,"
             f" `donate_argnames` saves up to {size(saved)}."
         )
     if (constants := _total(_of_kind(peak, BufferKind.CONSTANT))) >= least:
         yield f"Arguments: {size(constants)} is compiled into the program. Pass those arrays in."
-    if (count := peak.function.device_count) == 1 and jax.device_count() > 1:
+    if (
+        (count := peak.function.device_count) == 1
+        and jax.device_count() > 1
+        and peak.needs.total > _LARGE
+    ):
         yield f"Sharding: it runs on one of {jax.device_count()} devices. A mesh can spread it."
     elif count > 1 and (whole := _total(unsplit := _unsplit(peak))) >= least:
         names = ", ".join(dict.fromkeys(map(variable_of, unsplit)))

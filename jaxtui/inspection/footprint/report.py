@@ -9,7 +9,7 @@ from jaxtui.inspection.footprint import alive
 from jaxtui.inspection.footprint.peak import GUESS, Peak, by_origin
 from jaxtui.inspection.footprint.remedies import remedies_for
 from jaxtui.jax_internals.hlo.buffers import NoFigures
-from jaxtui.jax_internals.hooks.recent_calls import CompiledFunction
+from jaxtui.jax_internals.hooks.compiled_functions import CompiledFunction
 from jaxtui.render.bars import Amount, bar_lines
 from jaxtui.render.spans import Line, Role
 from jaxtui.stops.stop import Frame
@@ -44,7 +44,7 @@ def call_lines(function: CompiledFunction, peak: Peak | None, width: int) -> lis
             lines.append(_heading(title, sum(one.size for one in amounts)))
             lines += bar_lines(amounts, needs.total, width)
     if any(text.startswith(GUESS) for line in lines for text, _ in line):
-        note = f"{GUESS} marks a guess: the compiler has kept no line of its own for that array."
+        note = f"{GUESS} marks a guess: XLA has no certain line for that array."
         lines += _paragraph(note, width, "dim")
     for remedy in remedies_for(peak):
         lines += _paragraph(remedy, width, "notice")

@@ -14,6 +14,7 @@ from typing import Any
 from jaxtui.jax_internals.hlo.module import CompiledModule, HloComputation, Instruction
 from jaxtui.jax_internals.hlo.origins import Origin, origin_of
 from jaxtui.jax_internals.hlo.wire import Message
+from jaxtui.jax_internals.hooks.compiled_functions import CompiledFunction
 
 _Index = tuple[int, ...]
 _Holding = dict[_Index, frozenset["_Value"]]
@@ -86,10 +87,10 @@ def needs_of(executable: Any) -> Needs:
     )
 
 
-def buffers_of(executable: Any) -> list[Buffer]:
+def buffers_of(function: CompiledFunction) -> list[Buffer]:
     """It may raise NoFigures."""
     assignment = Message(
-        getattr(_statistics(executable), "serialized_buffer_assignment_proto", b"")
+        getattr(_statistics(function.executable), "serialized_buffer_assignment_proto", b"")
     )
     allocations = {one.number(1): one for one in assignment.messages(3)}
     if not allocations:
@@ -106,7 +107,7 @@ def buffers_of(executable: Any) -> list[Buffer]:
             where = logical.message(3)
             made[where.number(4)].append(_Value(logical.number(2), place, (*where.numbers(3),)))
     schedule = _Schedule(made)
-    results = _values_in(schedule.run(CompiledModule(executable).entry, None))
+    results = _values_in(schedule.run(CompiledModule(function).entry, None))
     schedule.read(results)
     values = [value for value in itertools.chain(*made.values()) if value.maker]
     for value in values:

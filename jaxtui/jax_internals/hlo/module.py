@@ -8,12 +8,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from jaxtui.jax_internals.hlo.stale_lines import Places, TracedLines, may_be_stale
 from jaxtui.jax_internals.hlo.wire import Message
-from jaxtui.jax_internals.ir.sites import SourceLine
-from jaxtui.jax_internals.stack.callback import is_hidden
-from jaxtui.stops.source import is_library
+from jaxtui.jax_internals.hooks.compiled_functions import CompiledFunction
+from jaxtui.jax_internals.ir.sites import SourceLine, users_line
 
 _TYPES = {
     1: "bool", 2: "i8", 3: "i16", 4: "i32", 5: "i64", 6: "u8", 7: "u16", 8: "u32", 9: "u64",
@@ -29,7 +28,7 @@ _LOCAL_ID = (1 << 32) - 1
 
 
 class Instruction:
-    """One of a `Computation`."""
+    """One of an `HloComputation`."""
 
     def __init__(self, message: Message, module: "CompiledModule") -> None:
         self._message, self._module = message, module
@@ -53,15 +52,30 @@ class Instruction:
 
     @property
     def is_backward(self) -> bool:
+        """Whether it runs in the backward pass, as what `remat` computes again does too."""
         return "transpose(" in self.scopes
 
-    @functools.cached_property
-    def places(self) -> tuple[SourceLine, ...]:
+    @property
+    def is_gradient(self) -> bool:
+        return self.scopes.rfind("transpose(") > self.scopes.rfind("rematted_computation")
+
+    @property
+    def places(self) -> Places:
         """Innermost first. The compiler's own instructions have none."""
-        if frame := self._metadata.number(15):
-            return self._module.places_of(frame)
+        return self._located[0]
+
+    @property
+    def are_places_certain(self) -> bool:
+        return self._located[1]
+
+    @functools.cached_property
+    def _located(self) -> tuple[Places, bool]:
         filename = self._metadata.text(3)
-        return (SourceLine(filename, self._metadata.number(4), ""),) if filename else ()
+        places: Places = (SourceLine(filename, self._metadata.number(4), ""),) * bool(filename)
+        places = self._module.places_of(self._metadata.number(15)) or places
+        if not (places and (traced := self._module.traced_instead)):
+            return places, True
+        return traced.find(self.scopes.rpartition("/")[2], self.type_at(), places)
 
     @property
     def trip_count(self) -> int | None:
@@ -100,8 +114,9 @@ class HloComputation:
 class CompiledModule:
     """All that XLA has compiled for one executable. Its parts are read when they are needed."""
 
-    def __init__(self, executable: Any) -> None:
-        self._message = Message(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+    def __init__(self, function: CompiledFunction) -> None:
+        module = function.executable.hlo_modules()[0]
+        self._message = Message(module.as_serialized_hlo_module_proto())
         self._messages = {one.number(5): one for one in self._message.messages(3)}
         self._computations: dict[int, HloComputation] = {}
         schedules = self._message.message(7).messages(1)
@@ -109,6 +124,9 @@ class CompiledModule:
         index = self._message.message(17)
         self._files, self._functions = index.texts(1), index.texts(2)
         self._locations, self._frames = index.messages(3), index.messages(4)
+        traced = TracedLines(function.jaxpr, function.callers) if may_be_stale() else None
+        is_stale = traced and not traced.has_all(map(self._place_at, self._locations))
+        self.traced_instead = traced if is_stale else None
 
     @property
     def entry(self) -> HloComputation:
@@ -132,12 +150,13 @@ class CompiledModule:
         places, seen = [], set()
         while frame and frame not in seen:
             seen.add(frame)
-            location = self._locations[self._frames[frame - 1].number(1) - 1]
-            filename = self._files[location.number(1) - 1]
-            function = self._functions[location.number(2) - 1]
-            places.append(SourceLine(filename, location.number(3), function))
+            places.append(self._place_at(self._locations[self._frames[frame - 1].number(1) - 1]))
             frame = self._frames[frame - 1].number(2)
         return tuple(places)
+
+    def _place_at(self, location: Message) -> SourceLine:
+        filename, function = self._files[location.number(1) - 1], location.number(2) - 1
+        return SourceLine(filename, location.number(3), self._functions[function])
 
 
 @dataclass(frozen=True)
@@ -150,17 +169,11 @@ class Holdup:
     steps: int | None
 
 
-def holdups_in(executable: Any) -> list[Holdup]:
-    found = CompiledModule(executable).with_opcode(("while", *_COLLECTIVES))
+def holdups_in(function: CompiledFunction) -> list[Holdup]:
+    found = CompiledModule(function).with_opcode(("while", *_COLLECTIVES))
     return [
         Holdup(one.opcode.removesuffix("-start"), users_line(one.places), one.trip_count)
         for one in found
         # The compiler also makes loops of its own, for a scatter say.
         if one.opcode != "while" or one.scopes.endswith("while")
     ]
-
-
-def users_line(places: Sequence[SourceLine]) -> SourceLine | None:
-    """The innermost in the user's code; failing that, the innermost outside JAX."""
-    outside = [place for place in places if not is_hidden(place.filename)]
-    return next((p for p in outside if not is_library(p.filename)), next(iter(outside), None))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxtui.jax_internals.hlo.module import Instruction, users_line
-from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.hlo.module import Instruction
+from jaxtui.jax_internals.ir.sites import SourceLine, users_line
 
 _SAME_ELEMENTS = ("bitcast", "reshape", "copy")
 _STACKING = re.compile(r"while/body/(jit\(dynamic_update_index_in_dim\)/)?dynamic_update_slice$")
@@ -26,6 +26,7 @@ class Origin:
     is_exact: bool = False
     """Else the places are a guess: those of a value that it is made from, or of its reader."""
     is_backward: bool = False
+    is_gradient: bool = False
     argument: str = ""
     made_from: str = ""
     """The type of that value, if it is another."""
@@ -65,11 +66,13 @@ def origin_of(maker: Instruction, index: Sequence[int]) -> Origin:
     source = next((x for x in (one, *around[::-1], maker) if x.places), maker)
     if is_exact and not keeps_type:
         kind = one.type_at(path)
-    is_backward = maker.is_backward if maker.scopes else source.is_backward
+    named = maker if maker.scopes else source
     made_from = "" if is_exact or one.type_at(path) == kind else one.type_at(path)
     is_shared = _SHARES_LINES and source.scopes.count("jit(") > 1
-    is_exact = is_exact and bool(source.places) and not is_shared
-    return Origin(kind, source.places, is_exact, is_backward, made_from=made_from)
+    is_exact = is_exact and bool(source.places) and source.are_places_certain and not is_shared
+    return Origin(
+        kind, source.places, is_exact, named.is_backward, named.is_gradient, made_from=made_from
+    )
 
 
 def _is_stacking(update: Instruction, around: Sequence[Instruction]) -> bool:

@@ -21,6 +21,8 @@ from jaxtui.jax_internals.hooks import no_tracing
 _names = itertools.count()
 _generations = itertools.count(1)
 _in_force = [0]
+_numbers: dict[object, int] = {}
+_next_number = itertools.count(1)
 
 
 def retrace_from_now_on() -> None:
@@ -34,7 +36,7 @@ def current_generation() -> int:
 def use_generation(generation: int) -> None:
     """JAX still has the traces of an earlier one, and their executables."""
     no_tracing.lift()
-    if hasattr(jax, "make_user_context"):
+    if config.enable_pgle.value and hasattr(jax, "make_user_context"):
         _context("generation").set_global(generation)
     else:
         runs = config.pgle_profiling_runs.value
@@ -102,6 +104,5 @@ def _context(purpose: str) -> Any:
     return jax.make_user_context(0)
 
 
-@functools.cache
 def _number(purpose: object) -> int:
-    return _number.cache_info().currsize + 1
+    return _numbers.get(purpose) or _numbers.setdefault(purpose, next(_next_number))

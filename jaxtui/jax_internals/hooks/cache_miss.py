@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from jaxtui.base.live_frames import locals_of, stack_from
-from jaxtui.base.package import PACKAGE_FOLDER
+from jaxtui.base.package import is_jaxtuis
 from jaxtui.jax_internals.ir.sites import is_jax_file
 from jaxtui.jax_internals.stack.callback import is_hidden
 
@@ -32,7 +32,7 @@ class CacheMiss:
     @property
     def is_ours(self) -> bool:
         """We also call the user's functions, as `stop_on_nan` does."""
-        is_called_by_us = self.caller and self.caller.f_code.co_filename.startswith(PACKAGE_FOLDER)
+        is_called_by_us = self.caller and is_jaxtuis(self.caller.f_code.co_filename)
         return bool(is_called_by_us and is_hidden(self.jaxpr.jaxpr.debug_info.func_filename or ""))
 
 

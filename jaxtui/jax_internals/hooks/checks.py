@@ -25,6 +25,10 @@ def listen(on_throw: OnThrow) -> None:
     _throwing.install()
 
 
+def forget(on_throw: OnThrow) -> None:
+    _listeners.remove(on_throw)
+
+
 def is_check(site: Site) -> bool:
     """Whether this is where a check's failure is added to a flag, with an `or`."""
     return _SCOPE in site.scopes

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax._src import config
 
+from jaxtui.base.faults import faults_reported
 from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals.hooks import cache_keys
 from jaxtui.jax_internals.hooks.cache_miss import CacheMiss, find_cache_miss
@@ -45,7 +46,9 @@ def _on_event(event: str, duration_secs: float, **details: Any) -> None:
         traces[details.get("fun_name", "")] = duration_secs
     elif event == _LOWERED:
         _lowering.value = duration_secs
-    elif event == _COMPILED and listeners and (miss := find_cache_miss(sys._getframe())):
-        seconds = traces.pop(miss.name, 0.0) + _lowering.value + duration_secs
-        for listener in listeners:
-            listener(miss, seconds)
+    elif event == _COMPILED and listeners:
+        with faults_reported("explain this compilation"):
+            if miss := find_cache_miss(sys._getframe()):
+                seconds = traces.pop(miss.name, 0.0) + _lowering.value + duration_secs
+                for listener in listeners:
+                    listener(miss, seconds)

@@ -15,19 +15,17 @@ from jaxtui.jax_internals.hooks.second_trace import trace_only
 
 OnOperation = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
 """Gets the function, its arguments, its keywords and its result."""
-_PREFIX = "eager operations, for "
 
 
 def listen(purpose: str, listener: OnOperation) -> None:
     """It is also called for our own operations, and must return at once if `is_unwatched`."""
-    launch_hook.after_eager["listener"] = _after_first_call
-    post_hook.listen(_PREFIX + purpose, listener)
+    launch_hook.after_eager[purpose] = listener
+    post_hook.listen(purpose, listener)
 
 
-def _after_first_call(function: Any, args: Any, kwargs: Any, result: Any) -> None:
-    for purpose, listener in tuple(post_hook.listeners.items()):
-        if purpose.startswith(_PREFIX):
-            listener(function, args, kwargs, result)
+def forget(purpose: str) -> None:
+    launch_hook.after_eager.pop(purpose, None)
+    post_hook.listeners.pop(purpose, None)
 
 
 def call_again(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

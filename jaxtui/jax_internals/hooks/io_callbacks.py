@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtui.base.package import PACKAGE_FOLDER
+from jaxtui.base.package import is_jaxtuis
 from jaxtui.base.text import error_text
 from jaxtui.jax_internals.hooks.registry import Patch, patch
 from jaxtui.jax_internals.ir.io_answers import CallbackFailure, IoAnswers
@@ -34,7 +34,7 @@ def _noting_failure(call: Any) -> Any:
         except Exception as error:
             files = (frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__))
             # `q` at a drop-in stop raises too.
-            if not any(name.startswith(PACKAGE_FOLDER) and name != __file__ for name in files):
+            if not any(is_jaxtuis(name) and name != __file__ for name in files):
                 failure = CallbackFailure(
                     callback, list(map(np.array, arguments)), error_text(error)
                 )

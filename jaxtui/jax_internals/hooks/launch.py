@@ -15,7 +15,14 @@ from jaxtui.jax_internals.arrays import held_in, is_ref, is_usable
 from jaxtui.jax_internals.hooks.checks import is_check
 from jaxtui.jax_internals.hooks.io_callbacks import noted_in
 from jaxtui.jax_internals.ir.expansion import is_librarys
-from jaxtui.jax_internals.ir.flattening import as_type, flatten, is_users, jaxprs_within
+from jaxtui.jax_internals.ir.flattening import (
+    argument_name,
+    as_type,
+    flatten,
+    has_while,
+    is_users,
+    jaxprs_within,
+)
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.nodes import Program, Unreplayable
 from jaxtui.jax_internals.ir.refs import uses_refs, without_refs
@@ -172,8 +179,7 @@ class Launch:
     def argument_name(self, position: int) -> str:
         if position >= len(self._as_called):
             return "a Ref that it closes over"
-        names = self._traced.jaxpr.debug_info.arg_names or ()
-        return (names[position] if len(names) == len(self._as_called) else "") or f"#{position}"
+        return argument_name(self._traced, position)
 
     def output_name(self, position: int) -> str:
         names, count = self._traced.jaxpr.debug_info.result_paths, len(self._traced.out_avals)
@@ -220,6 +226,6 @@ def facts_of(jaxpr: Any) -> TraceFacts:
             any(p.name.endswith("_callback") or is_librarys(p) for p in primitives),
             has_checks,
             uses_refs(jaxpr),
-            any(p.name == "while" for p in primitives),
+            has_while(jaxpr),
         )
     return _facts[jaxpr]

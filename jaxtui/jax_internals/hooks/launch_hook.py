@@ -32,8 +32,8 @@ class Order(enum.IntEnum):
 _observers: dict[LaunchObserver, Order] = {}
 catcher: PerThread[Callable[[Launch], None] | None] = PerThread(None)
 """Gets this thread's launches in the place of the observers. It may raise to end one."""
-after_eager: dict[str, Callable[..., None]] = {}
-"""See `eager_ops`."""
+after_eager: dict[str, post_hook.Listener] = {}
+"""By purpose, the listeners of `eager_ops`. They hear here of an operation's first call."""
 
 
 def install() -> None:
@@ -49,19 +49,9 @@ def observe(observer: LaunchObserver, order: Order) -> None:
     install()
 
 
-def restorer() -> Callable[[], None]:
-    """What it returns drops the observers and the listeners that have come since."""
-    observers, after, listeners = _observers, dict(after_eager), dict(post_hook.listeners)
-
-    def restore() -> None:
-        global _observers
-        _observers = observers
-        for table, old in ((after_eager, after), (post_hook.listeners, listeners)):
-            table.update(old)
-            for key in table.keys() - old.keys():
-                del table[key]
-
-    return restore
+def forget(observer: LaunchObserver) -> None:
+    global _observers
+    _observers = {one: order for one, order in _observers.items() if one != observer}
 
 
 def has_audience() -> bool:
@@ -90,7 +80,7 @@ def on_launch(impl: Any, /, *arguments: Any, **params: Any) -> Any:
         return quick_launch.launch(impl, arguments, params)
     if not (facts := facts_of(params["jaxpr"])).is_users and not catcher.value:
         outcome = quick_launch.launch(impl, arguments, params)
-        if listener := after_eager.get("listener"):
+        for listener in tuple(after_eager.values()):
             listener(functools.partial(on_launch, impl, **params), arguments, {}, outcome[0])
         return outcome
     rest: list[Any] = []

@@ -30,6 +30,12 @@ def listen(on_read: OnRead, on_gradient: OnGradient) -> None:
         one.install()
 
 
+def forget(on_read: OnRead, on_gradient: OnGradient) -> None:
+    _on_read.remove(on_read)
+    _on_gradient.remove(on_gradient)
+    watch_numpy(on_read, is_wanted=False)
+
+
 def watch_numpy(listener: OnRead, is_wanted: bool) -> None:
     """NumPy reads a CPU's array with no call of Python, so its own functions have to tell.
 

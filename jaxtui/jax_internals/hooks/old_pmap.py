@@ -24,7 +24,7 @@ def is_old_pmap(function: object) -> bool:
 
 def watch(after: After) -> None:
     if not getattr(getattr(config, "pmap_shmap_merge", None), "value", True):
-        _listeners.append(after)
+        _listeners[:] = dict.fromkeys([*_listeners, after])
         _watched.install()
 
 

@@ -23,6 +23,7 @@ from jax._src.interpreters import pxla
 from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals import signals
 from jaxtui.jax_internals.hooks import no_tracing, recent_calls
+from jaxtui.jax_internals.hooks.compiled_functions import function_of
 from jaxtui.jax_internals.hooks.waiting import PendingCalls, launches_of
 from jaxtui.jax_internals.ir.stripping import PROBE
 
@@ -113,7 +114,7 @@ class _Shortcut:
     def __call__(self, arguments: Sequence[Any], launch: Callable[[], Outcome]) -> Outcome:
         _call.value = call = _QuickCall(launch, sys._getframe())
         unfinished = results = None
-        noted = recent_calls.begin(self.executable.unsafe_call, arguments)
+        noted = recent_calls.begin(function_of(self.executable.unsafe_call)[0], arguments)
         try:
             self._launches.begin(call.frame)
             with signals.relayed():

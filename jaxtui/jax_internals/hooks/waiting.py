@@ -1,7 +1,8 @@
 """Makes the thread that launches a computation with a breakpoint wait for it.
 
 JAX lets that thread run ahead, and its frames would then be those of a later step. Computations
-without a breakpoint of ours are launched as ever.
+without a breakpoint of ours are launched as ever. The same patch notes each launch for
+`recent_calls`.
 """
 
 import contextlib

@@ -175,6 +175,20 @@ def is_users(closed: Any) -> bool:
     return not all(is_hidden(p.filename) or is_jax_file(p.filename) for p in places)
 
 
+def equations_of(closed: Any) -> Sequence[Any]:
+    equations: Sequence[Any] = _opened(closed)[0].eqns
+    return equations
+
+
+def bodies_of(equation: Any) -> Iterator[Any]:
+    return _jaxprs_in(equation.params)
+
+
+def argument_name(closed: Any, position: int) -> str:
+    names = closed.jaxpr.debug_info.arg_names or ()
+    return (names[position] if len(names) == len(closed.in_avals) else "") or f"#{position}"
+
+
 def has_while(closed: Any) -> bool:
     """Whether it has a loop that only its values can end."""
     return any(e.primitive.name == "while" for inner in jaxprs_within(closed) for e in inner.eqns)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,11 +76,7 @@ class Site:
 
     @property
     def line(self) -> SourceLine | None:
-        """The innermost place in the user's code; failing that, the innermost outside JAX."""
-        outside = [place for place in self.places if not is_hidden(place.filename)]
-        own = (place for place in outside if not is_library(place.filename))
-        librarys = (place for place in outside if not is_plumbing(place.filename))
-        return next(itertools.chain(own, librarys, outside), None)
+        return users_line(self.places)
 
     @property
     def where(self) -> str:
@@ -123,6 +119,14 @@ class Site:
             if frame.function_name.startswith("trace_to_jaxpr") and is_jax_file(frame.file_name):
                 return
             yield SourceLine(frame.file_name, frame.line_num, frame.function_name)
+
+
+def users_line(places: Sequence[SourceLine]) -> SourceLine | None:
+    """The innermost place in the user's code; failing that, the innermost outside JAX."""
+    outside = [place for place in places if not is_hidden(place.filename)]
+    own = (place for place in outside if not is_library(place.filename))
+    librarys = (place for place in outside if not is_plumbing(place.filename))
+    return next(itertools.chain(own, librarys, outside), None)
 
 
 def is_plumbing(filename: str) -> bool:

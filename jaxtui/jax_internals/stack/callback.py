@@ -3,7 +3,6 @@
 import functools
 import gc
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,10 +20,9 @@ from jax._src.debugger.core import DebuggerFrame as DebuggerFrame
 
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.base.objects import own_attributes
-from jaxtui.base.package import PACKAGE_FOLDER
+from jaxtui.base.package import is_jaxtuis
 from jaxtui.stops.arrays import HostCopy
 
-_PACKAGE = PACKAGE_FOLDER + os.sep
 _MAX_WRAPPERS = 10
 _stops: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
@@ -57,7 +55,7 @@ class BreakpointCall:
 @functools.lru_cache(maxsize=4096)  # JAX asks the file system.
 def is_hidden(filename: str) -> bool:
     """Whether this file is ours, or one that JAX leaves out of tracebacks."""
-    return filename.startswith(_PACKAGE) or not traceback_util.include_filename(filename)
+    return is_jaxtuis(filename) or not traceback_util.include_filename(filename)
 
 
 def inspect_breakpoint_call(frames: list[DebuggerFrame]) -> BreakpointCall:

@@ -10,6 +10,8 @@ from jaxtui.jax_internals.arrays import held_in
 from jaxtui.stops.arrays import Array
 from jaxtui.stops.summary import Index, unravel
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
 
 def is_float(value: Any) -> bool:
     return hasattr(value, "dtype") and _is_inexact(value.dtype)
@@ -32,4 +34,6 @@ def first_bad(array: Array, infs_too: bool = True) -> Index | None:
 
 def as_array(value: Any) -> Any:
     """A Python float counts as an array, since `float(loss)` is a common output."""
-    return np.float32(value) if type(value) is float else held_in(value)
+    if type(value) is not float:
+        return held_in(value)
+    return np.float64(value) if _FLOAT32_MAX < abs(value) < np.inf else np.float32(value)

@@ -80,6 +80,10 @@ class LoopRun:
         """`carry` is that before `start`, if that is not the first step."""
         return self._run(start, step, carry or self.initial, 0, False)[0]
 
+    def run_steps(self, start: int, end: int, carry: Sequence[Any]) -> Sequence[Any]:
+        """The same, but they are run even if there is no carry, and have finished on return."""
+        return jax.block_until_ready(self._advanced(start, end, carry))[2 : 2 + len(carry)]  # type: ignore[no-any-return]
+
     def first_of_streak(self, end: int, leaf: int, index: Index | None, is_nan: bool) -> int:
         """The step since which a carry's element has been NaN, or inf, until just before `end`.
 

@@ -43,7 +43,8 @@ def _failing_step(scene: Scene, op: Loop) -> int | None:
     step, carry, stride, is_near = 0, loop.initial, 1, False
     while step < (op.length or _MAX_STEPS):
         end = min(step + stride, op.length or _MAX_STEPS)
-        if reached := _unless_it_fails(functools.partial(loop.carry_before, end, step, carry)):
+        reached = _unless_it_fails(functools.partial(loop.run_steps, step, end, carry))
+        if reached is not None:
             step, carry, stride = end, reached, stride if is_near else 2 * stride
         elif end == step + 1:
             return step

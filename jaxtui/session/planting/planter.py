@@ -3,6 +3,7 @@
 import ast
 import atexit
 import builtins
+import contextlib
 import functools
 import linecache
 import os
@@ -111,9 +112,11 @@ def _with_hooks(
 def _recompile(filename: str, module: str, spec: BreakpointSpec) -> list[HookPlace] | None:
     """The spec's places in a file that is loaded. None if the file has changed there."""
     if spec.function:
-        with open(filename, "rb") as file:
-            if f"def {spec.def_name}".encode() not in file.read():
-                return []
+        contents = b""
+        with contextlib.suppress(OSError), open(filename, "rb") as file:  # It may be gone by now.
+            contents = file.read()
+        if f"def {spec.def_name}".encode() not in contents:
+            return []
     source = "".join(linecache.getlines(filename))
     try:
         with warnings_ignored():

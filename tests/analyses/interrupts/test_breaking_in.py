@@ -1,6 +1,7 @@
 """Ctrl-\\ and `jaxtui attach`, in real processes and on real pseudo-terminals."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -91,7 +92,7 @@ def test_attach_sets_a_breakpoint_and_an_option_and_detach_takes_them_back(progr
     terminal = programs.in_terminal(command=f"python -m jaxtui attach {pid}")
     terminal.wait_for("interrupted", in_app=True)
     terminal.type(":detach\r")
-    assert terminal.wait_for_status() == 0 and "runs on as it was" in terminal.text
+    assert terminal.wait_for_status() == 0 and "or runs on" in terminal.text
     assert finish(programs, job) == "ready\nfinished True\n" and programs.dumps == []
     assert os.listdir(programs.folder / "sockets") in ([], ["terminals"])
 
@@ -101,7 +102,7 @@ def test_an_option_stays_on_for_the_job_if_the_visitor_only_leaves(programs):
     job = programs.submit()
     job.wait_for("ready")
     said = programs.jaxtui("attach", job.process.pid, typed=["enable --no", "enable nans"]).stdout
-    assert "There is no option --no. There are" in said
+    assert "--no cannot be switched on. These can: " in said
     (programs.folder / "bad").touch()
     job.wait_for("NaN from sqrt")
     assert finish(programs, job).endswith("finished True\n")
@@ -168,6 +169,57 @@ def test_n_waits_for_the_next_line_of_a_program_that_is_held_up(programs):
     said = programs.jaxtui("run", "program.py", typed=["n", "n", "p after + 41", "c"]).stdout
     assert "in the middle of this line" in said and "-> 13  after = 1" in said
     assert "42\n" in said and said.endswith("end\n")
+
+
+WAKE = "lock.release()"
+UNTIL_HELD = (
+    "[0 for _ in iter(lambda: sys._current_frames()[main].f_code.co_name, 'wait')] and None"
+)
+
+
+def test_a_thread_that_wakes_during_the_stop_is_held_and_then_goes_on(programs):
+    waits = "main, lock = threading.get_ident(), threading.Lock()\nlock.acquire()\n"
+    programs.write(waits, SIGNAL_SOON, "lock.acquire()\nafter = 1\nprint('end')")
+    typed = [WAKE, UNTIL_HELD, "p 'after' in vars(sys.modules['__main__'])", "c"]
+    said = programs.jaxtui("run", "program.py", typed=typed).stdout
+    assert "False\n" in said and said.endswith("end\n")
+
+
+def test_detach_keeps_the_old_traces_and_the_jobs_own_breakpoints(programs):
+    programs.write("""
+        import jaxtui
+        factor = 1
+        scaled = jax.jit(lambda x: x * factor)
+        def rare(x):
+            return x
+        guarded = jaxtui.stop_on_nan(jax.jit(lambda x: jnp.log(x)))
+        scaled(1), guarded(1.0)
+        factor = 2
+        print("ready", flush=True)
+        while not os.path.exists("done"):
+            pass
+        print("scaled", scaled(1))
+        rare(0), guarded(-1.0), print(jax.jit(lambda x: 1 / x)(0.0))
+    """)
+    job = submit(programs, "-b", "rare")
+    typed = ["clear 1", "b rare if x", "b other", "enable --infs", "enable --checks", "c", "detach"]
+    said = programs.jaxtui("attach", job.process.pid, typed=typed).stdout
+    assert len(re.findall("^Stopped at .*: interrupted", said, re.M)) == 2
+    log = finish(programs, job)
+    assert "scaled 1\n" in log and log.endswith("inf\n")
+    assert re.findall(r"Stopped at \S+ in (\S+)", log) == ["rare", "<lambda>:"]
+
+
+def test_a_visitor_who_leaves_in_a_step_or_an_expression_does_not_hold_the_job(programs):
+    programs.write(TRAINING)
+    job = submit(programs, env={"JAXTUI_UI": "wait"})
+    programs.jaxtui("attach", job.process.pid, typed=["n"])
+    terminal = programs.in_terminal(command=f"JAXTUI_UI=plain jaxtui attach {job.process.pid}")
+    terminal.wait_for("(jaxtui)")
+    terminal.type("print('asleep' * 2); time.sleep(1000)\n")
+    terminal.wait_for("asleepasleep")
+    terminal.type("\x03")
+    assert finish(programs, job) == "ready\nfinished True\n"
 
 
 def test_a_function_keeps_its_variables_and_lets_go_of_old_ones(programs):

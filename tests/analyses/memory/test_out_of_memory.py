@@ -38,6 +38,13 @@ def test_an_eager_operation_in_a_batch_job(programs):
     assert "At its peak" in programs.jaxtui("open", *programs.dumps, typed=["memory"]).stdout
 
 
+def test_a_result_that_could_not_be_made_is_never_read(programs):
+    programs.write("table = jnp.ones(900_000)[:, None] * jnp.ones(900_000)\nprint(table.sum())")
+    run = programs.jaxtui("run", "program.py", typed=["p table", "c"])
+    assert "program.py:2 in <module>: out of memory" in run.stdout and run.returncode == 1
+    assert "the result of a failed computation" in run.stdout
+
+
 def test_memory_at_a_breakpoint_tells_of_its_call_and_runs_nothing(programs):
     run = programs.run(
         """

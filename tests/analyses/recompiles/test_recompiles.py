@@ -132,6 +132,20 @@ def test_a_setting(stops):
     assert changes(stops) == [["jax_default_matmul_precision: None → 'highest' (setting)"]]
 
 
+class Stage:
+    def __init__(self):
+        self.step = jax.jit(self.apply)
+
+    def apply(self, x):
+        return x + 1
+
+
+def test_an_argument_that_is_passed_by_name(stops):
+    add = jax.jit(lambda x, y: x + y)
+    add(X, X), add(X, y=X)
+    assert changes(stops) == [["passed by name: none → y (keywords)"]]
+
+
 def test_what_is_no_recompilation(stops):
     def loss(x):
         return jnp.sin(x).sum()
@@ -141,6 +155,8 @@ def test_what_is_no_recompilation(stops):
         compiled(X), compiled(jnp.asarray(X)), jax.grad(compiled)(X), jax.vmap(compiled)(X)
     for function in (jax.grad(loss), jax.checkpoint(loss)):
         jax.jit(function)(X)
+    for stage in [Stage() for _ in range(3)]:
+        stage.step(X)
     for length in range(1, 4):
         jnp.ones(length).std(), nnx.Linear(length, 2, rngs=nnx.Rngs(0))
     assert stops == []

@@ -29,6 +29,13 @@ class AttachedApp(DebuggerApp):
         else:
             self.action_leave()
 
+    async def action_quit(self) -> None:
+        """While the job runs, it would wait in the socket and end the job at its next stop."""
+        if self._is_paused:
+            await super().action_quit()
+        else:
+            self.action_leave()
+
     def action_leave(self) -> None:
         state = "stays paused" if self._is_paused else "runs on, and will wait at its next stop"
         state = "runs on" if self._was_running else state
@@ -49,5 +56,5 @@ class AttachedApp(DebuggerApp):
 
     def _leave_now(self, farewell: str) -> None:
         other = "another terminal has attached" if self._is_paused else "stops no more"
-        other = "runs on as it was" if self._was_running and not self._is_paused else other
+        other = "runs on" if self._was_running and not self._is_paused else other
         super()._leave(farewell or f"process {self._pid} has ended, or {other}.")

@@ -29,6 +29,8 @@ class ClientKind(enum.Enum):
 
     APP = b"A"
     LINES = b"L"
+    PIPE = b"P"
+    """Lines too, with no terminal to echo their ends."""
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,15 @@ def jobs(is_running: bool, only: int | None = None) -> list[Greeting]:
     found = []
     names = (name.removesuffix(_SUFFIXES[is_running]) for name in os.listdir(private_folder()))
     for pid in sorted(map(int, filter(str.isdecimal, names))):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            found += [_call(connection, pid, is_running)] if only in (None, pid) else []
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                found += [_call(connection, pid, is_running)] if only in (None, pid) else []
+        except OSError as error:
+            if only and isinstance(error, TimeoutError):
+                raise TimeoutError(
+                    f"process {pid} does not answer. It may be suspended, or in C code that keeps"
+                    " Python's global lock. Try again later"
+                ) from None
     return found
 
 

@@ -35,23 +35,25 @@ class Server:
         self._typed_ahead: deque[object] = deque()
 
     def serve(self, debugger: Debugger, idle: Callable[[], None] = lambda: None) -> Resume:
-        visit = _Visit(debugger, self._serials, self._channel, self._sources, self._typed_ahead)
+        served = _ServedStop(
+            debugger, self._serials, self._channel, self._sources, self._typed_ahead
+        )
         try:
             idle()
-            self._channel.send(visit.announcement())
+            self._channel.send(served.announcement())
             debugger.say_answer()
-            visit.commands.wake()
-            while visit.resume is None:
-                ready = readable([self._channel.fileno(), visit.resumed], _IDLE_SECONDS)
+            served.commands.wake()
+            while served.resume is None:
+                ready = readable([self._channel.fileno(), served.resumed], _IDLE_SECONDS)
                 if not ready:
                     idle()
-                elif visit.resumed not in ready:
-                    visit.dispatch(self._channel.receive())
+                elif served.resumed not in ready:
+                    served.dispatch(self._channel.receive())
         finally:
-            visit.end()
+            served.end()
         with contextlib.suppress(LinkClosed):
             self._channel.send(messages.Running())
-        return visit.resume
+        return served.resume
 
     def forget_typed_ahead(self) -> None:
         self._typed_ahead.clear()
@@ -93,7 +95,7 @@ class _InOrder:
             self._handle(item)
 
 
-class _Visit:
+class _ServedStop:
     """The app's requests during one stop."""
 
     def __init__(
