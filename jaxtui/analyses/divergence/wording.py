@@ -184,6 +184,14 @@ def rounding(loss: Loss, who: str, output: str, error: float) -> str:
     return f"The maths is the same, but {told}. In the end {output} {end}."
 
 
+def not_rounding(output: str, error: float, precision: str, touchy: Entry, who: str) -> str:
+    return (
+        f"{output} is off by {relative(error)}, and in {precision} too, so rounding is not the"
+        f" cause. But {place_of(touchy)} of {who} is so sensitive to rounding that the values"
+        " cannot be matched. This line only makes the output."
+    )
+
+
 def in_wide(precision: str) -> str:
     return f"In {precision} both sides agree, and `op_ref` is this function's own value there."
 

@@ -495,3 +495,38 @@ def test_slices_that_are_swapped_are_a_suspect():
 
     ours, theirs = (functools.partial(gated, is_swapped=one) for one in (True, False))
     assert_names(find_divergence(ours, theirs, X), gated)
+
+
+def test_a_check_that_only_another_rounding_would_fail_does_not_end_the_comparison():
+    def fail(x):
+        raise ValueError("it has moved")
+
+    def checked(x, scale):
+        h = jnp.tanh(x @ W)
+        has_moved = (h * 3 != h + 2 * h).any()
+        h = jax.lax.cond(has_moved, lambda h: jax.pure_callback(fail, h, h), lambda h: h, h)
+        return jnp.sin(h) * scale  # <- here
+
+    ours, theirs = (functools.partial(checked, scale=scale) for scale in (1.1, 1.2))
+    assert_parts(find_divergence(ours, theirs, X), checked)
+
+
+def test_a_slice_that_the_reference_never_takes_is_a_suspect():
+    def by_heads(x, ws):
+        heads = []
+        for h in range(2):
+            q, k = (x @ w[:, 4 * h : 4 * h + 4] for w in ws[:2])
+            v = (x @ ws[2])[:, h::2]  # <- here
+            heads.append(jax.nn.softmax(q @ k.T / 2) @ v)
+        return jnp.tanh(jnp.concatenate(heads, 1) + x)
+
+    assert_names(find_divergence(by_heads, by_einsums, X, WS), by_heads)
+
+
+def test_rounding_that_could_have_mattered_and_did_not_is_not_blamed():
+    def theirs(x):
+        h = jnp.tanh(x @ W)
+        return h + (h * 3 != h + 2 * h)
+
+    found = find_divergence(lambda x: jnp.tanh(x @ W) * 1.1, theirs, X)
+    assert found.reason == "cannot tell" and "rounding is not the cause" in found.description

@@ -186,9 +186,9 @@ class _Writer:
     def _branch(self, op: Cond, values: Sequence[Tracked], where: BodyRun) -> list[Tracked] | None:
         """None if devices or shadows take other branches."""
         index = values[0]
-        if any(
-            (on_host(x) != on_host(index.array).flat[0]).any() for x in index.shadows or index[:1]
-        ):
+        # A branch with a callback is mostly a check, which a shadow is not to fail.
+        runs = index[:1] if jax_ops.has_callbacks(op) else index.shadows or index[:1]
+        if any((on_host(x) != on_host(index.array).flat[0]).any() for x in runs):
             return None
         which = branch_taken(op, index.array, where.machine)
         results = self.run(op.body_at(which), values[1:], where.inside(op, which))

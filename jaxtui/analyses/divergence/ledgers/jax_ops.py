@@ -1,5 +1,6 @@
 """Runs one JAX operation for a ledger: for real, and for each shadow."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jaxtui.analyses.divergence.ledgers.ledger import Entry, Making
 from jaxtui.analyses.divergence.ledgers.numbers import epsilon_of
 from jaxtui.analyses.divergence.ledgers.rounding import SHADOWS, jittered, leaning, of_a_sum
 from jaxtui.base import progress
+from jaxtui.base.one_thread import replaced
 from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.nodes import PLACEMENTS, Op
 from jaxtui.jax_internals.transfers import on_host, placed
@@ -101,12 +103,29 @@ def shadow_results(
             operands[at] = _jittered(operands[at], which, max(strength, coarser * 2**23))
         # The program's callbacks are not to see values that it never had.
         runs_again = (is_touched or shaken) and not op.name.endswith("callback")
-        own = run_op(op, operands, machine) if runs_again else results
+        own = _run_for_shadow(op, operands, machine, results) if runs_again else results
         runs.append([_jittered(x, which, strength) for x in own] if strength else own)
     return [
         () if all(shadow is real for shadow in shadows) else shadows
         for real, shadows in zip(results, zip(*runs, strict=True), strict=True)
     ]
+
+
+def has_callbacks(op: Op) -> bool:
+    return any(inner.name.endswith("callback") for inner in op.inner_ops())
+
+
+def _run_for_shadow(
+    op: Op, operands: Sequence[Any], machine: Machine, real: Sequence[Any]
+) -> Sequence[Any]:
+    """A shadow may fail a check that the program has passed, such as a solver's on its steps."""
+    if not has_callbacks(op):
+        return run_op(op, operands, machine)
+    try:
+        with replaced(logging.Logger, "callHandlers", lambda logger, record: None):
+            return run_op(op, operands, machine)
+    except (jax.errors.JaxRuntimeError, ValueError):
+        return real
 
 
 def _strength(op: Op, values: Sequence[Tracked], results: Sequence[Any]) -> float:

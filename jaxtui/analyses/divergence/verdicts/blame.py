@@ -218,7 +218,8 @@ class Blame:
             while self._region.may_be_misplaced(entry) and entry not in self._region.cleared:
                 found += [entry] * _rearranges(entry)
                 entry = entry.sources[0]
-        unmatched = [x for x in self.way if x.name == "reshape" and x is not self._end]
+        views = (x for x in self.way if x.making is Making.VIEWED and x is not self._end)
+        unmatched = [x for x in views if x.name == "reshape" or _rearranges(x)]
         return [
             x
             for x in [*found, *unmatched]

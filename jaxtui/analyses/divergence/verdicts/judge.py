@@ -25,6 +25,7 @@ _IS_NOISE = 8
 """A value within so many times its noise cannot be told from zero."""
 _GRADUAL_LIMIT = 0.25
 _SUDDEN_GAIN = 6
+_SMALL_PART = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +139,31 @@ class _Judgement:
             return None
         # Where rounding could explain anything, it may still hide a mistake.
         proven = None if mode else self._of_maths([x[0] for x in harmed], needs_proof=True)
-        return proven or self._of_rounding(*harmed[0])
+        unexplained = None if proven or mode else self._of_overrated_rounding(*harmed[0])
+        return proven or unexplained or self._of_rounding(*harmed[0])
+
+    def _of_overrated_rounding(
+        self, output: _Output, loss: digits.DigitLoss, side: Side
+    ) -> Parting | None:
+        """Shadows show what rounding could do, such as add a solver's step, and not what it did."""
+        precision = "float32" if output.coarsest > 1e-4 else "float64"
+        if output.coarsest < 1e-10 or output.real.error == math.inf:
+            return None
+        for one, real in ((self._ours, output.ours), (self._theirs, output.theirs)):
+            if one.in_precision is None:
+                return None
+            try:
+                wide = list(one.in_precision(precision).outputs.values())[output.position]
+            except jax.errors.JaxRuntimeError:  # A TPU has no float64.
+                return None
+            if gap_of_results(real, wide, output.allowance).error > output.real.error / _SMALL_PART:
+                return None
+        description = wording.not_rounding(
+            output.path, output.real.error, precision, loss.entry, side.name
+        )
+        return Parting(
+            PartingKind.UNKNOWN, output.our_entry, output.counterpart, description, output.path
+        )
 
     def _agreeing_when_wide(self, outputs: Sequence[_Output]) -> Side | None:
         """Ours in a wider dtype, if the sides agree there.

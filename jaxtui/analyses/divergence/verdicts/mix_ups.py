@@ -13,7 +13,7 @@ from jaxtui.analyses.divergence.matching import guesses
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
 from jaxtui.analyses.divergence.verdicts.candidates import Anchor
-from jaxtui.analyses.divergence.verdicts.region import Region
+from jaxtui.analyses.divergence.verdicts.region import Region, whole_lines
 from jaxtui.analyses.divergence.verdicts.trials import Trials
 
 _MAX_VALUES = 120
@@ -35,7 +35,7 @@ def mix_up(
     anchor: Anchor, way: Sequence[Entry], matcher: Matcher, region: Region, trials: Trials
 ) -> MixUp | None:
     """`way` leads to the anchor, and nothing vouches for its values."""
-    inside, operands = _whole_lines(way)
+    inside, operands = whole_lines(way)
     theirs = _made_of(anchor.counterpart.partners, matcher)
     used = {entry.fingerprint for entry in theirs}
     for operand in operands:
@@ -57,7 +57,7 @@ def swapped_pair(
     anchor: Anchor, way: Sequence[Entry], trials: Trials
 ) -> tuple[Entry, Entry] | None:
     """Two operands that would do in each other's places, such as the halves of a gated layer."""
-    inside, operands = _whole_lines(way)
+    inside, operands = whole_lines(way)
     kept = [x for x in operands if x.has_numbers and x.array is not None and not x.is_fixed]
     pairs = (
         (a, b)
@@ -68,26 +68,6 @@ def swapped_pair(
         if trials.leads_to({a: b.array, b: a.array}, inside, anchor.entry, anchor.counterpart):
             return (a, b) if a.number < b.number else (b, a)
     return None
-
-
-def _whole_lines(way: Sequence[Entry]) -> tuple[set[Entry], list[Entry]]:
-    """The way with the earlier values of its lines, and what other lines have made for these."""
-    inside, pending, operands = set(way), list(way), dict[Entry, None]()
-    while pending and len(inside) < _MAX_VALUES:
-        user = pending.pop()
-        for source in user.sources:
-            if source in inside or not source.sources:
-                continue
-            if source.line == user.line and _iterations(source) == _iterations(user):
-                inside.add(source)
-                pending.append(source)
-            else:
-                operands[source] = None
-    return inside, list(operands)
-
-
-def _iterations(entry: Entry) -> tuple[int, ...]:
-    return entry.whereabouts.iterations if entry.whereabouts else ()
 
 
 def _made_of(ends: Sequence[Entry], matcher: Matcher) -> list[Entry]:

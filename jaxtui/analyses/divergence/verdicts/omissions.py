@@ -4,6 +4,7 @@ It has no line of ours. Our value agrees with one of the reference's, and is use
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from jaxtui.analyses.divergence.matching import guesses
 from jaxtui.analyses.divergence.matching.guesses import Counterpart
 from jaxtui.analyses.divergence.matching.matcher import Matcher
 from jaxtui.analyses.divergence.verdicts.parting import Parting, PartingKind
-from jaxtui.analyses.divergence.verdicts.region import Region
+from jaxtui.analyses.divergence.verdicts.region import Region, whole_lines
 from jaxtui.analyses.divergence.verdicts.trials import CURED, Trials
 from jaxtui.stops.comparison import Whereabouts
 
@@ -35,6 +36,8 @@ class Omission:
     counterpart: Counterpart
     idle: Sequence[Entry] = ()
     """If the operation that made it has done nothing: that, after what has made it so."""
+    repeats: Sequence[Entry] = ()
+    """Operands of its line that are one value twice. One may be meant to be the missing one."""
 
     def parting(self, output: str) -> Parting:
         made, used = _lines_apart(self.made, self.user)
@@ -49,7 +52,10 @@ class Omission:
             entry, line, others = self.made, made, [self.user]
         else:
             entry, line, others = self.user, used, [self.made]
-        others = [*others * (made != used), *(x for x in self.idle if x.line != line)]
+        others = [
+            *others * (made != used),
+            *(x for x in (*self.idle, *self.repeats) if x.line != line),
+        ]
         return Parting(
             PartingKind.MATHS, entry, self.counterpart, description, output, line=line,
             suspects=list({x.line: x for x in others}.values()), value=self.made.array,
@@ -112,5 +118,12 @@ class Omissions:
             ranked.sort(key=lambda guess: guess.partners[0].number)
             for guess in ranked[:_MAX_GUESSES]:
                 if guess.gap.excess > 1 and self._trials.cure(made, guess) == CURED:
-                    return Omission(made, user, match.partners[0], guess, idle)
+                    return Omission(made, user, match.partners[0], guess, idle, self._repeats(made))
         return None
+
+    def _repeats(self, made: Entry) -> list[Entry]:
+        matches = self._matcher.matches
+        operands = [x for x in whole_lines([made])[1] if x in matches and matches[x].is_proof]
+        computed = [x for x in operands if x.making is Making.COMPUTED]
+        counts = Counter((matches[x].partners, matches[x].layout) for x in [*computed, made])
+        return [x for x in computed if counts[matches[x].partners, matches[x].layout] > 1]

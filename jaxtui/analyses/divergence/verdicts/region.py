@@ -7,6 +7,7 @@ from jaxtui.analyses.divergence.matching.matcher import MAX_DISTANCE, Matcher
 from jaxtui.analyses.divergence.verdicts.idle_steps import idle_operand
 
 _NEAR_THE_LIMIT = 0.6
+_MAX_IN_LINES = 120
 _SELECTIONS = ("reduce_max", "reduce_min", "argmax", "argmin", "top_k")
 
 
@@ -84,6 +85,26 @@ class Region:
         match = self._matches.get(entry)
         is_matched = match and (match.is_proof or not match.is_exact_form or entry.is_fixed)
         return bool(is_matched) or entry in self.cleared
+
+
+def whole_lines(way: Sequence[Entry]) -> tuple[set[Entry], list[Entry]]:
+    """The way with the earlier values of its lines, and what other lines have made for these."""
+    inside, pending, operands = set(way), list(way), dict[Entry, None]()
+    while pending and len(inside) < _MAX_IN_LINES:
+        user = pending.pop()
+        for source in user.sources:
+            if source in inside or not source.sources:
+                continue
+            if source.line == user.line and _iterations(source) == _iterations(user):
+                inside.add(source)
+                pending.append(source)
+            else:
+                operands[source] = None
+    return inside, list(operands)
+
+
+def _iterations(entry: Entry) -> tuple[int, ...]:
+    return entry.whereabouts.iterations if entry.whereabouts else ()
 
 
 def _shown_by(entry: Entry) -> Sequence[Entry]:
