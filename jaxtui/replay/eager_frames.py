@@ -27,7 +27,7 @@ _LAUNCHER = f"{PACKAGE_FOLDER}/cli/launch.py"
 
 
 def own_frames() -> list[Frame]:
-    """The user's, as they are now. None if JAX would take the tracers in them for leaked."""
+    """The user's, as they are now, unless JAX would take the tracers in them for leaked."""
     if jax.config.values["jax_check_tracer_leaks"]:
         return []
     own = (f for f in visible_frames(sys._getframe(), True) if not is_library(f.f_code.co_filename))

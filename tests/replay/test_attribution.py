@@ -220,3 +220,14 @@ async def test_the_why_tab_lists_the_way_and_goes_to_its_lines():
     assert (
         "features[11, 2] = -9999" in screen and "errors = (hidden" in screen.partition("▶")[2][:40]
     )
+
+
+def test_a_loop_that_would_not_end_without_an_input_is_said_not_to():
+    def integrate(dt):
+        t = jax.lax.while_loop(lambda t: t < 1, lambda t: t + dt, 0.0)
+        loss = t * 100
+        return loss
+
+    assert "leads to dt, but without it a loop does not end" in why(
+        "loss", integrate, np.float32(1.5)
+    )

@@ -76,7 +76,7 @@ class Experiment:
             elif isinstance(op, Cond):
                 scene = scene.in_branch(op)
             if scene.program is not op.body_at(which):
-                raise Unreplayable("without its largest input, the call takes another branch")
+                raise Unreplayable("the call takes another branch")
         return scene
 
     def check_indices(self) -> None:

@@ -22,12 +22,14 @@ from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.marks import tags_of
 from jaxtui.replay.recording.recording import Recording
 from jaxtui.replay.recording.snapshots import Lane
+from jaxtui.replay.walker.loops import most_iterations
 from jaxtui.stops.stop import Explanation, Stop, Timeline
 from jaxtui.stops.summary import Index, unravel
 
 _MOST_SOURCES = 3
 _PLAIN_SHARE = 0.4
 _AS_GOOD = 0.9
+_MOST_ITERATIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class _Source:
     guess: Guess
     share: float
     outcome: float
+    why_untried: str = ""
 
     @property
     def counts(self) -> bool:
@@ -123,7 +126,11 @@ def _likeliest(experiment: Experiment, index: Index, way: WayBack, whole: float)
     left = float(experiment.values[index])
 
     def tried(guess: Guess) -> _Source:
-        outcome = float(experiment.changed(guess.arguments).values[index])
+        try:
+            with most_iterations.set_to(_MOST_ITERATIONS):
+                outcome = float(experiment.changed(guess.arguments).values[index])
+        except Unreplayable as error:
+            return _Source(guess, 0, np.nan, str(error))
         return _Source(
             guess, min((left - outcome) / whole, 1) if np.isfinite(outcome) else 0, outcome
         )
@@ -157,6 +164,8 @@ def _no_source(sources: Sequence[_Source], large: guesses.LargeRow | None) -> st
         )
     if not sources:
         return "No argument stands out, and its largest term leads to a constant or an integer."
+    if why := sources[0].why_untried:
+        return f"Its largest term leads to {sources[0].guess.name}, but without it {why}."
     return (
         f"It is spread evenly over its inputs: the likeliest, {sources[0].guess.name}, accounts for"
         f" {max(sources[0].share, 0):.0%}."

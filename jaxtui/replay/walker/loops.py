@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals.arrays import is_key
-from jaxtui.jax_internals.ir.nodes import Loop
+from jaxtui.jax_internals.ir.nodes import Loop, Unreplayable
 from jaxtui.jax_internals.transfers import on_host
 from jaxtui.replay.walker import staged_loops
 from jaxtui.replay.walker.floats import is_float
@@ -18,7 +19,8 @@ from jaxtui.replay.walker.shortcuts import rows_of
 from jaxtui.replay.walker.staged_loops import is_bad
 from jaxtui.stops.summary import Index
 
-_ENDLESS = np.iinfo(np.int32).max
+most_iterations = PerThread(int(np.iinfo(np.int32).max))
+"""Of a `while_loop`. With other arguments than the program's, it may never end."""
 
 
 class LoopRun:
@@ -35,16 +37,14 @@ class LoopRun:
     def length(self) -> int:
         if self.op.length is not None:
             return self.op.length
-        return int(
-            self.machine.local(self._advanced(0, _ENDLESS, self.initial, obeys_test=True)[0])
-        )
+        return int(self.machine.local(self._to_its_end()[0]))
 
     def results(self) -> Sequence[Any] | None:
         """None if they take a compilation of their own."""
         op = self.op
         if op.length == 0 or op.unroll != 1 or not staged_loops.has_small_rows(op):
             return None
-        return self._advanced(0, op.length or _ENDLESS, self.initial, obeys_test=True)[2:]
+        return self._to_its_end()[2:]
 
     @functools.cached_property
     def last_step_of_progress(self) -> int:
@@ -98,6 +98,13 @@ class LoopRun:
 
     def with_carry(self, carry: Sequence[Any]) -> list[Any]:
         return [*self.tested, *self.constants, *carry, *self.xs]
+
+    def _to_its_end(self) -> Sequence[Any]:
+        limit = self.op.length or most_iterations.value
+        results = self._advanced(0, limit, self.initial, obeys_test=True)
+        if self.op.length is None and int(self.machine.local(results[0])) == limit:
+            raise Unreplayable(f"a loop does not end within {limit:,} iterations")
+        return results
 
     def _run(
         self, start: int, end: int, carry: Sequence[Any], flat: int, is_nan: bool

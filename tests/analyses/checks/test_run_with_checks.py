@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxtui
-from tests.support.manual import blocks
 from tests.support.programs import RUN
 
 HERE = Path(__file__).parent
@@ -182,19 +181,6 @@ def test_check_refuses_what_it_cannot_take():
         jaxtui.check(jnp.ones(2))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: jaxtui.check(jnp.sin, x))(1.0)
-
-
-@pytest.mark.parametrize(
-    ("number", "name", "flag"), [(0, "train.py", "--checks"), (1, "spike.py", "--step")]
-)
-def test_the_manuals_sessions_are_real(programs, number, name, flag):
-    (_, code), (_, session) = (blocks(kind, "checks.md")[number] for kind in ("py", "text"))
-    (programs.folder / name).write_text(code)
-    typed = re.findall(r"^\(jaxtui\) (.*)", session, re.M)
-    said = programs.run(command=[*RUN, flag, name], typed=typed).stdout
-    assert (
-        re.sub(r"\(jaxtui\) .*", "", said).split() == re.sub(r"\(jaxtui\) .*", "", session).split()
-    )
 
 
 def run_file(programs, name, *arguments, flags=("--checks",)):

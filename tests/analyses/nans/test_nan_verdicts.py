@@ -275,6 +275,13 @@ def test_a_check_with_no_nan_behind_it_is_a_stop_with_its_operands(raising):
     assert (stop.locals["op_in0"], stop.locals["op_in1"]) == (40.5, 40)
 
 
+def test_a_check_in_a_loop_with_no_carry(raising):
+    def each(xs):
+        return lax.map(lambda x: eqx.error_if(x, x > 2.5, "out of hand"), xs)  # here
+
+    assert the_stop(running(each, jnp.arange(5.0)), raising).iterations == (3,)
+
+
 def test_ctrl_c_ends_a_hunt_at_the_call(monkeypatch):
     def interrupted(*given):
         raise KeyboardInterrupt
@@ -300,3 +307,8 @@ def test_eager_code(programs):
     """`--nans` cannot be switched off again, so those tests have a process of their own."""
     done = programs.run(command=under_nans("eager_code"), env={"JAXTUI_UI": "auto"})
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_python_float_beyond_float32_is_finite():
+    assert jaxtui.find_nan(lambda: 1e300) is None
