@@ -229,5 +229,5 @@ def test_a_loop_that_would_not_end_without_an_input_is_said_not_to():
         return loss
 
     assert "leads to dt, but without it a loop does not end" in why(
-        "loss", integrate, np.float32(1.5)
+        "loss", integrate, jnp.float32(1.5)
     )

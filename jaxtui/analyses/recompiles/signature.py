@@ -38,6 +38,8 @@ class Signature:
     """As the user has passed them."""
     settings: tuple[int, dict[str, str]]
     keywords: tuple[str, ...]
+    library: str | None
+    """The package that has made the call, unless it has only passed the user's on."""
 
 
 def signature_of(miss: CacheMiss) -> Signature:
@@ -53,6 +55,7 @@ def signature_of(miss: CacheMiss) -> Signature:
     statics = facts_of(roots)
     tokens = Counter(fact.token for fact in statics.values())
     primitives = (e.primitive for inner in jaxprs_within(miss.jaxpr) for e in inner.eqns)
+    wrapped = _before_wrappers(miss.caller)
     labels = miss.jaxpr.jaxpr.debug_info.arg_names or itertools.repeat("")
     return Signature(
         identity_of(miss.function),
@@ -60,9 +63,10 @@ def signature_of(miss: CacheMiss) -> Signature:
         [(x, array_type(leaf)) for x, leaf in zip(labels, miss.leaves, strict=False)],
         statics,
         tokens,
-        facts_of(_before_wrappers(miss.caller) or given, whole=tokens),
+        facts_of(wrapped or given, whole=tokens),
         compile_events.settings(),
         tuple(sorted(miss.kwargs)),
+        package_of(miss.caller.f_code.co_filename) if miss.caller and not wrapped else None,
     )
 
 

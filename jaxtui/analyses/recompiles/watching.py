@@ -25,7 +25,7 @@ from jaxtui.jax_internals.hooks.cache_miss import CacheMiss
 from jaxtui.jax_internals.ir.flattening import is_users
 from jaxtui.jax_internals.ir.sites import is_jax_file
 from jaxtui.session.session import is_ignored
-from jaxtui.stops.source import is_library, package_of
+from jaxtui.stops.source import is_library
 from jaxtui.stops.stop import StopKind
 
 _SIGNATURES = 8
@@ -94,8 +94,7 @@ def _note(miss: CacheMiss, seconds: float) -> None:
     causes = {(change.cause, change.path) for change in changes}
     if not (causes <= history.reported or is_ignored()):
         history.reported |= causes
-        library = None if is_jaxs else package_of(filename or "")
-        _show(wording.notices(name, tally.compiles, seconds, changes, library), changes)
+        _show(wording.notices(name, tally.compiles, seconds, changes, signature.library), changes)
 
 
 def _counts(miss: CacheMiss, seconds: float, is_jaxs: bool, has_users_code: bool) -> bool:

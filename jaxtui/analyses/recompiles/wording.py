@@ -48,12 +48,12 @@ def notices(
 ) -> list[str]:
     """The first change of each cause comes before the second of any.
 
-    `library` is the package that has made the function, if the user has not.
+    `library` is the package that has made the call, if the user has not.
     """
     firsts = list({change.cause: change for change in reversed(changes)}.values())[::-1]
     shown = list(dict.fromkeys([*firsts, *changes]))[:_SHOWN]
     more, fixes = len(changes) - len(shown), dict(_FIXES)
-    if library and Change(Cause.NEW_FUNCTION) in changes:
+    if library:
         fixes[Cause.NEW_FUNCTION] = (
             f"{library} makes it anew each time. Call that less often, or under `jit`."
         )
