@@ -1,6 +1,7 @@
 """What it costs to be ready for a break-in, and how soon the stop comes."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import jaxtui
 from benchmarks.steps import BARE, SMALL, train_step
 from benchmarks.table import row, seconds
 
-ROUNDS = 4000
+ROUNDS = 20_000
 HUNG = """
 import jax, jax.numpy as jnp
 root = jax.jit(lambda tol: jax.lax.while_loop(
@@ -34,15 +35,15 @@ def measure():
 
 
 def _readiness():
-    """One executable, with our hook and without it in turn."""
+    """One executable, with our hook and without it, at random."""
     jaxtui.install()
     step = train_step(BARE, **SMALL, donates=False)
     setting = api._post_hook_state
     ours, times = setting.value, {True: [], False: []}
-    for _ in range(ROUNDS):
-        for is_ready, found in times.items():
-            setting.swap_local(ours if is_ready else None)
-            found.append(seconds(step))
+    # Every other step is slower, so taking strict turns would favour one side.
+    for is_ready in random.Random(0).choices([True, False], k=ROUNDS):
+        setting.swap_local(ours if is_ready else None)
+        times[is_ready].append(seconds(step))
     return row("small step, under `jaxtui run`", times[True], BARE, times[False])
 
 

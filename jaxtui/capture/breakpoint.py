@@ -18,7 +18,7 @@ from jaxtui.engine.triggers import STEP, Condition, Trigger
 from jaxtui.jax_internals.hooks.cache_keys import trace_anew
 from jaxtui.jax_internals.hooks.prompt_mesh import note_mesh
 from jaxtui.jax_internals.probes.probe import bind_probe
-from jaxtui.jax_internals.stack.callback import visible_frames
+from jaxtui.jax_internals.stack.files import visible_frames
 from jaxtui.jax_internals.stack.tracing import is_jax_frame, is_staging, is_thrown_away
 from jaxtui.session.planting.planter import is_planted_in
 from jaxtui.session.session import is_ignored

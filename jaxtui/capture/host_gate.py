@@ -14,7 +14,7 @@ from jaxtui.engine.expressions import compile_expression
 from jaxtui.engine.judging import judge
 from jaxtui.engine.surroundings import surrounded
 from jaxtui.engine.triggers import Condition, ConditionError, Trigger
-from jaxtui.jax_internals.stack.callback import visible_frames
+from jaxtui.jax_internals.stack.files import visible_frames
 from jaxtui.session.held_call import held_by
 from jaxtui.session.session import current_session
 from jaxtui.stops.source import is_library, names_in

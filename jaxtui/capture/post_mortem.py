@@ -13,7 +13,7 @@ from jaxtui.capture.on_demand import error_explainers
 from jaxtui.capture.stack.callers import first_own, frame_as_it_is
 from jaxtui.capture.stack.frames import wait_for_arrays
 from jaxtui.engine.triggers import STEP
-from jaxtui.jax_internals.stack.callback import is_hidden, visible_frames
+from jaxtui.jax_internals.stack.files import is_hidden, visible_frames
 from jaxtui.session.hit import CodeState, Hit
 from jaxtui.session.session import current_session, is_ignored
 from jaxtui.stops.stop import Stop, StopKind

@@ -30,12 +30,8 @@ from jaxtui.jax_internals.ir.passes import is_in_eager_backward_pass
 from jaxtui.jax_internals.probes.host_call import Placement, call_host, on_first_replica
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.probe import Lowering
-from jaxtui.jax_internals.stack.callback import (
-    CallbackOrigin,
-    find_origin,
-    host_copy,
-)
-from jaxtui.jax_internals.workbench import own_arithmetic, under_mesh
+from jaxtui.jax_internals.settings import own_arithmetic, under_mesh
+from jaxtui.jax_internals.stack.callback import CallbackOrigin, find_origin, host_copy
 from jaxtui.session.break_in import BreakIn
 from jaxtui.session.held_call import held_by
 from jaxtui.session.hit import CodeState, Hit

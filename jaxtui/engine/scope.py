@@ -17,7 +17,7 @@ from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.inspection.variables.structure import Parts, arrays_in, function_parts, parts_of
 from jaxtui.inspection.workbench import on_workbench, workbench
 from jaxtui.jax_internals.hooks.prompt_mesh import mesh_of_one
-from jaxtui.jax_internals.workbench import needs_64_bits, with_64_bits
+from jaxtui.jax_internals.settings import needs_64_bits, with_64_bits
 from jaxtui.stops.arrays import DAMAGED, Missing, Sampled, is_damaged
 from jaxtui.stops.source import is_library, names_in
 from jaxtui.stops.stop import Frame

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtui.jax_internals.arrays import twin_of
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.jax_internals.processes import in_step
-from jaxtui.jax_internals.workbench import under_mesh
+from jaxtui.jax_internals.settings import under_mesh
 from jaxtui.stops.arrays import Array
 
 _CACHED_BYTES = 1 << 20

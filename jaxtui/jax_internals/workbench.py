@@ -1,86 +1,16 @@
 """Computes with JAX while the program's own client is paused."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax._src import config
-from jax._src import mesh as mesh_lib
 from jax._src.lib import xla_client
 
 from jaxtui.jax_internals.arrays import held_in, is_key, is_tracer, note_tiling, read, tiling_of
+from jaxtui.jax_internals.settings import unchecked, with_64_bits
 from jaxtui.stops.arrays import HostCopy, Missing, Sampled
-
-_WIDE = ("float64", "int64", "uint64", "complex128")
-_MESH_SETTINGS: Any = config if hasattr(config, "device_context") else mesh_lib
-_ = _MESH_SETTINGS.abstract_mesh_context_manager  # So that `needs` hears if it has moved again.
-
-
-@contextmanager
-def unchecked() -> Iterator[None]:
-    """Compute free of the checks that the program asked for: NaN is what we look at."""
-    with (
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.debug_key_reuse(False),
-        jax.transfer_guard("allow"),
-        jax.no_tracing(False),
-    ):
-        yield
-
-
-@contextmanager
-def own_arithmetic(operands: Iterable[Any] = ()) -> Iterator[None]:
-    """Free of the program's rules of promotion too, and with 64 bits if an operand has them."""
-    is_wide = any(str(operand.dtype) in _WIDE for operand in operands)
-    with (
-        unchecked(),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        with_64_bits() if is_wide else nullcontext(),
-    ):
-        yield
-
-
-@contextmanager
-def without_mesh(keeps_manual_axes: bool = False) -> Iterator[None]:
-    """Types then say nothing of shardings, so no operation can be refused for one."""
-    mesh, types = jax.sharding.get_abstract_mesh(), jax.sharding.AxisType
-    if keeps_manual_axes and mesh.manual_axes:
-        mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, types.Auto))
-    else:
-        mesh = mesh_lib.empty_abstract_mesh
-    with _set(_MESH_SETTINGS.abstract_mesh_context_manager, mesh):
-        yield
-
-
-@contextmanager
-def under_mesh(mesh: Any) -> Iterator[None]:
-    """`jax.set_mesh` for every version. With None, eager work on a single shard is allowed."""
-    abstract = mesh_lib.empty_abstract_mesh if mesh is None else mesh.abstract_mesh
-    concrete = getattr(mesh_lib, "empty_concrete_mesh", None) if mesh is None else mesh
-    with (
-        _set(_MESH_SETTINGS.abstract_mesh_context_manager, abstract),
-        _set(_MESH_SETTINGS.device_context, concrete),
-    ):
-        yield
-
-
-def current_mesh() -> Any:
-    mesh = mesh_lib.get_concrete_mesh()
-    return None if mesh is None or mesh.empty else mesh
-
-
-@contextmanager
-def _set(setting: Any, value: Any) -> Iterator[None]:
-    """JAX's own context managers refuse a mesh of another size, and any while it traces."""
-    before = setting.swap_local(value)
-    try:
-        yield
-    finally:
-        setting.set_local(before)
 
 
 class Workbench:
@@ -119,12 +49,3 @@ class Workbench:
         if is_key(array):
             return jax.random.wrap_key_data(twin, impl=jax.random.key_impl(array))
         return twin
-
-
-def with_64_bits() -> Any:
-    return config.enable_x64(True)
-
-
-def needs_64_bits(array: Any) -> bool:
-    """Whether this JAX array was made with x64 on, which may be set for one thread only."""
-    return isinstance(array, jax.Array) and str(array.dtype) in _WIDE

@@ -11,7 +11,7 @@ from jaxtui.base.text import error_line
 from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.ir.nodes import Unreplayable
 from jaxtui.jax_internals.probes.probe import muted
-from jaxtui.jax_internals.workbench import own_arithmetic
+from jaxtui.jax_internals.settings import own_arithmetic
 
 
 @dataclass

@@ -18,7 +18,7 @@ from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.inspection.variables.structure import is_held_by_reference
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.sites import Site
-from jaxtui.jax_internals.stack.callback import is_hidden, visible_frames
+from jaxtui.jax_internals.stack.files import is_hidden, visible_frames
 from jaxtui.stops.arrays import HostCopy, Missing
 from jaxtui.stops.source import is_library
 from jaxtui.stops.stop import Frame, Stop

@@ -9,8 +9,8 @@ from typing import Any
 from jaxtui.capture.stack.callers import bare_frame, first_own
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.nodes import Op
-from jaxtui.jax_internals.ir.sites import SourceLine, is_jax_file
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.stack.files import is_hidden, is_jax_file
 from jaxtui.replay.attribution.explaining import with_explanations
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.line_writer import device_of

@@ -10,7 +10,7 @@ from jaxtui.base.per_thread import PerThread
 from jaxtui.engine.resume import Step
 from jaxtui.engine.triggers import STEP
 from jaxtui.jax_internals.stack import tracing
-from jaxtui.jax_internals.stack.callback import is_hidden, visible_frames
+from jaxtui.jax_internals.stack.files import is_hidden, visible_frames
 from jaxtui.session.break_in import BreakIn
 from jaxtui.stops.source import is_library
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import jaxtui
 from jaxtui import testing
 from jaxtui.inspection.numerics.stats import summarize
-from jaxtui.jax_internals.workbench import with_64_bits
+from jaxtui.jax_internals.settings import with_64_bits
 from tests.support.helpers import Talk, summary_in_pieces
 
 DTYPES = [

@@ -13,7 +13,7 @@ from jax import lax
 
 import jaxtui
 from jaxtui.capture.stack import freezing
-from jaxtui.jax_internals.workbench import under_mesh
+from jaxtui.jax_internals.settings import under_mesh
 from jaxtui.replay.recording import seen_scans, windows
 from jaxtui.replay.walker import staged_loops
 from tests.session.test_stepping import recording_of, stepping

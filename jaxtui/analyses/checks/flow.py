@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from jaxtui.jax_internals.ir.nodes import Loop, Op, ProbeOp, Program, While
-from jaxtui.jax_internals.ir.sites import is_plumbing
+from jaxtui.jax_internals.stack.files import is_plumbing
 from jaxtui.stops.source import is_library
 
 MOVES = frozenset({

@@ -17,8 +17,7 @@ from jaxtui.analyses.checks.ranges import Ranges, is_within
 from jaxtui.analyses.checks.watch import Choose, Watch, position_words
 from jaxtui.jax_internals.hooks.intentions import ASKED_SCOPE
 from jaxtui.jax_internals.ir.nodes import Op, Program
-from jaxtui.jax_internals.ir.sites import is_jax_file
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden, is_jax_file
 from jaxtui.stops.summary import Index
 
 _MODE = jax.lax.GatherScatterMode

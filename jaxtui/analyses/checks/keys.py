@@ -13,7 +13,7 @@ from jaxtui.analyses.checks.mistake import Mistake, Reason
 from jaxtui.analyses.checks.observing import Observation, ObservedOp, in_first_steps
 from jaxtui.jax_internals.ir.nodes import Op, Program, Scan
 from jaxtui.jax_internals.ir.sites import SourceLine
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden
 
 _STEPS = 3
 _SPLIT = "Give each draw a key of its own: `key, fresh = jax.random.split(key)`."

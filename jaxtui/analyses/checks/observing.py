@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxtui.analyses.checks.on_host import HostSlice
 from jaxtui.jax_internals.ir.nodes import Loop, Op, Program
-from jaxtui.jax_internals.workbench import without_mesh
+from jaxtui.jax_internals.settings import without_mesh
 from jaxtui.replay.walker.staging import Listener, Route, stage_program
 from jaxtui.replay.walker.stand_ins import send
 from jaxtui.stops.arrays import Array

@@ -12,7 +12,7 @@ from jaxtui.analyses.checks.observing import compiled_quickly, stage_with
 from jaxtui.analyses.checks.watch import Watch, as_int32
 from jaxtui.jax_internals.arrays import is_key
 from jaxtui.jax_internals.ir.nodes import Op, Program
-from jaxtui.jax_internals.workbench import without_mesh
+from jaxtui.jax_internals.settings import without_mesh
 from jaxtui.replay.walker.staging import Route
 from jaxtui.stops.arrays import Array
 

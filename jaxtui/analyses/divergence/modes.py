@@ -20,8 +20,8 @@ from jaxtui.jax_internals.hooks.one_device import shard_maps_on_whole_arrays
 from jaxtui.jax_internals.ir import variants
 from jaxtui.jax_internals.ir.nodes import Program, ShardMap
 from jaxtui.jax_internals.ir.spreading import spread_new_arrays
+from jaxtui.jax_internals.settings import under_mesh, with_64_bits
 from jaxtui.jax_internals.transfers import on_host
-from jaxtui.jax_internals.workbench import under_mesh, with_64_bits
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.recording.unnoticed import unnoticed
 from jaxtui.replay.walker.forward import run

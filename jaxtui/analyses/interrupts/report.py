@@ -17,7 +17,8 @@ from jaxtui.engine.resume import Resume
 from jaxtui.engine.triggers import STEP
 from jaxtui.inspection.workbench import on_workbench
 from jaxtui.jax_internals.hlo.module import holdups_in
-from jaxtui.jax_internals.stack.callback import CallbackOrigin, visible_frames
+from jaxtui.jax_internals.stack.callback import CallbackOrigin
+from jaxtui.jax_internals.stack.files import visible_frames
 from jaxtui.session.hit import CodeState, Hit
 from jaxtui.session.session import current_session
 from jaxtui.session.stepper import is_offered

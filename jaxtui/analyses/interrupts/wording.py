@@ -14,8 +14,8 @@ from jaxtui.base.text import counted, number
 from jaxtui.base.threads import HELPER_NAME
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hlo.module import Holdup
-from jaxtui.jax_internals.ir.sites import SourceLine, is_plumbing
-from jaxtui.jax_internals.stack.callback import visible_frames
+from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.stack.files import is_plumbing, visible_frames
 from jaxtui.stops.arrays import Missing, type_label
 from jaxtui.stops.source import is_library
 from jaxtui.stops.summary import unravel

@@ -32,9 +32,10 @@ from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hooks import checks, eager_ops, leaving
 from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
 from jaxtui.jax_internals.ir.nodes import Program
-from jaxtui.jax_internals.ir.sites import UNKNOWN_LINE, Site, SourceLine, is_plumbing
-from jaxtui.jax_internals.stack.callback import find_origin, visible_frames
-from jaxtui.jax_internals.workbench import own_arithmetic
+from jaxtui.jax_internals.ir.sites import UNKNOWN_LINE, Site, SourceLine
+from jaxtui.jax_internals.settings import own_arithmetic
+from jaxtui.jax_internals.stack.callback import find_origin
+from jaxtui.jax_internals.stack.files import is_plumbing, visible_frames
 from jaxtui.replay.call import Replayable, handing_on, replayable
 from jaxtui.session.session import is_ignored
 from jaxtui.stops.source import is_library

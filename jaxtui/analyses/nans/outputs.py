@@ -14,8 +14,8 @@ from jaxtui.base.by_array import ByArray
 from jaxtui.jax_internals.arrays import is_tracer, is_usable
 from jaxtui.jax_internals.hooks.unwatched import unwatched
 from jaxtui.jax_internals.processes import in_step
+from jaxtui.jax_internals.settings import own_arithmetic, under_mesh
 from jaxtui.jax_internals.transfers import on_host
-from jaxtui.jax_internals.workbench import own_arithmetic, under_mesh
 from jaxtui.replay.walker.census import Census, census_of, parts_in_reach
 from jaxtui.replay.walker.floats import as_array, is_float
 from jaxtui.stops.arrays import Array

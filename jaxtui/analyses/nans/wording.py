@@ -10,7 +10,7 @@ import numpy as np
 from jaxtui.analyses.nans.dependence import ELEMENTWISE, MOVES
 from jaxtui.analyses.nans.search import Link
 from jaxtui.base.text import number
-from jaxtui.jax_internals.ir.sites import is_plumbing
+from jaxtui.jax_internals.stack.files import is_plumbing
 from jaxtui.replay.walker.decisions import TESTS, Decider
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.stops.summary import Index

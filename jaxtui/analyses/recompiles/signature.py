@@ -16,7 +16,8 @@ from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hooks import compile_events
 from jaxtui.jax_internals.hooks.cache_miss import CacheMiss
 from jaxtui.jax_internals.ir.flattening import jaxprs_within
-from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
+from jaxtui.jax_internals.ir.sites import Site, SourceLine
+from jaxtui.jax_internals.stack.files import is_plumbing
 from jaxtui.stops.source import is_library, package_of
 
 

@@ -23,7 +23,7 @@ from jaxtui.engine.triggers import Trigger
 from jaxtui.jax_internals.hooks import compile_events
 from jaxtui.jax_internals.hooks.cache_miss import CacheMiss
 from jaxtui.jax_internals.ir.flattening import is_users
-from jaxtui.jax_internals.ir.sites import is_jax_file
+from jaxtui.jax_internals.stack.files import is_jax_file
 from jaxtui.session.session import is_ignored
 from jaxtui.stops.source import is_library
 from jaxtui.stops.stop import StopKind

@@ -33,7 +33,7 @@ from jaxtui.jax_internals.probes.gradient_tap import tap_gradients
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.probe import Lowering, bind_probe
 from jaxtui.jax_internals.stack import tracing
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden
 
 RETURN, GRADIENT = "__return__", "__grad__"
 _NO_GRADIENT = "no gradient flows into it"

@@ -14,7 +14,7 @@ from jaxtui.capture.stack.sources import globals_of, source_of
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.ir.sites import SourceLine
-from jaxtui.jax_internals.stack.callback import visible_frames
+from jaxtui.jax_internals.stack.files import visible_frames
 from jaxtui.stops.source import is_library
 from jaxtui.stops.stop import Frame, Stop
 

@@ -13,13 +13,8 @@ from jaxtui.capture.stack.sources import globals_of, source_as_traced, source_of
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.inspection.variables.structure import arrays_in, is_held_by_reference
 from jaxtui.jax_internals import arrays
-from jaxtui.jax_internals.stack.callback import (
-    BreakpointCall,
-    DebuggerFrame,
-    is_hidden,
-    launched_code,
-    visible_frames,
-)
+from jaxtui.jax_internals.stack.callback import BreakpointCall, DebuggerFrame, launched_code
+from jaxtui.jax_internals.stack.files import is_hidden, visible_frames
 from jaxtui.jax_internals.stack.transforms import transforms_around
 from jaxtui.stops.arrays import Missing
 from jaxtui.stops.source import Source, is_library

@@ -20,7 +20,7 @@ from jaxtui.capture.stack.templates import Slots, Template, closure_parts
 from jaxtui.inspection.variables.mapper import ArrayMapper
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.stack import tracing
-from jaxtui.jax_internals.stack.callback import visible_frames
+from jaxtui.jax_internals.stack.files import visible_frames
 from jaxtui.jax_internals.stack.tracing import Boundary
 from jaxtui.stops.source import is_library, names_in
 

@@ -16,7 +16,7 @@ from jaxtui.jax_internals.arrays import is_tracer
 from jaxtui.jax_internals.probes.host_call import call_host
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.probe import Lowering, bind_probe
-from jaxtui.jax_internals.workbench import own_arithmetic, under_mesh
+from jaxtui.jax_internals.settings import own_arithmetic, under_mesh
 from jaxtui.stops.summary import Summary
 
 Receiver = Callable[[Summary, int, object], None]

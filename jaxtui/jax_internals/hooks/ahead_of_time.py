@@ -23,7 +23,7 @@ from jaxtui.jax_internals.hooks.launch import Launch, facts_of
 from jaxtui.jax_internals.hooks.registry import Patch, patch
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.sites import Site
-from jaxtui.jax_internals.workbench import current_mesh, under_mesh
+from jaxtui.jax_internals.settings import current_mesh, under_mesh
 
 
 @dataclass(frozen=True)

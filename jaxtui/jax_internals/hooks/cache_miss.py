@@ -8,8 +8,7 @@ from typing import Any
 
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.base.package import is_jaxtuis
-from jaxtui.jax_internals.ir.sites import is_jax_file
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden, is_jax_file
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,8 @@ from jaxtui.base.faults import faults_reported
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.jax_internals.hooks.cache_miss import CacheMiss, find_cache_miss
 from jaxtui.jax_internals.ir.flattening import argument_name, has_while, is_users
-from jaxtui.jax_internals.ir.sites import SourceLine, is_jax_file
+from jaxtui.jax_internals.ir.sites import SourceLine
+from jaxtui.jax_internals.stack.files import is_jax_file
 
 _SMALL_BYTES = 1 << 20
 _flatten = jax.tree_util.default_registry.flatten

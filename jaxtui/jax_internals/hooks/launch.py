@@ -29,8 +29,8 @@ from jaxtui.jax_internals.ir.refs import uses_refs, without_refs
 from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.jax_internals.ir.spreading import spread_new_arrays
 from jaxtui.jax_internals.ir.stripping import PROBE
+from jaxtui.jax_internals.settings import unchecked
 from jaxtui.jax_internals.transfers import placed
-from jaxtui.jax_internals.workbench import unchecked
 
 _facts: WeakKeyDictionary[Any, "TraceFacts"] = WeakKeyDictionary()
 

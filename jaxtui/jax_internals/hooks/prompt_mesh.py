@@ -15,7 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals.hooks.registry import patch
-from jaxtui.jax_internals.workbench import under_mesh
+from jaxtui.jax_internals.settings import under_mesh
 
 _axes: dict[Any, Any] = {}
 """The names and types of those that the program had where it last could stop."""

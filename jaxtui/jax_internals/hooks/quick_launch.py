@@ -24,7 +24,7 @@ from jaxtui.base.per_thread import PerThread
 from jaxtui.jax_internals import signals
 from jaxtui.jax_internals.hooks import no_tracing, recent_calls
 from jaxtui.jax_internals.hooks.compiled_functions import function_of
-from jaxtui.jax_internals.hooks.waiting import PendingCalls, launches_of
+from jaxtui.jax_internals.hooks.waiting import PendingCalls, pending_calls_of
 from jaxtui.jax_internals.ir.stripping import PROBE
 
 Outcome = tuple[Any, ...]
@@ -80,7 +80,7 @@ def _is_plain(results: Sequence[Any], executable: Any, *rest: Any) -> bool:
         return False
     is_alone = all(len(result.sharding.device_set) == 1 for result in results)
     # Without a result there would be nothing to wait on.
-    return is_alone and any(result.size for result in results) and bool(launches_of(call))
+    return is_alone and any(result.size for result in results) and bool(pending_calls_of(call))
 
 
 @dataclass
@@ -101,11 +101,11 @@ class _Shortcut:
         from jax._src.lib import _jax
 
         self.params, self.executable, self._rest = params, executable, rest
-        self._launches = launches_of(executable.unsafe_call) or PendingCalls()
+        self._pending = pending_calls_of(executable.unsafe_call) or PendingCalls()
         self._awaited = max(range(len(results)), key=lambda at: results[at].size)
         """All results are ready at once, but an empty one may be so from the start."""
         self._local_devices = executable.unsafe_call._local_devices
-        on_miss = functools.partial(_on_miss, executable, self._launches)
+        on_miss = functools.partial(_on_miss, executable, self._pending)
         self._dispatch = _jax.pjit(
             params["name"], on_miss, on_miss, [], [], pxla.JitGlobalCppCacheKeys(),
             tree_util.dispatch_registry, pxla.cc_shard_arg, _jax.PjitFunctionCache(capacity=16),
@@ -116,7 +116,7 @@ class _Shortcut:
         unfinished = results = None
         noted = recent_calls.begin(function_of(self.executable.unsafe_call)[0], arguments)
         try:
-            self._launches.begin(call.frame)
+            self._pending.begin(call.frame)
             with signals.relayed():
                 results = self._dispatch(*arguments)
                 unfinished = results[self._awaited]
@@ -124,10 +124,10 @@ class _Shortcut:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     unfinished.block_until_ready()
             unfinished = None
-            self._launches.finish()
+            self._pending.finish()
             return call.outcome or (results, self.executable, *self._rest)
         finally:
-            self._launches.end(call.frame)
+            self._pending.end(call.frame)
             if noted:
                 noted.end(results)
             _call.value = None
@@ -136,11 +136,11 @@ class _Shortcut:
                 dispatch.runtime_tokens.set_output_runtime_token(self._local_devices[0], unfinished)
 
 
-def _on_miss(executable: Any, launches: PendingCalls, *arguments: Any) -> Any:
+def _on_miss(executable: Any, pending: PendingCalls, *arguments: Any) -> Any:
     """These arguments are new to the shortcut, and may need another executable."""
     call = _call.value
     assert call is not None
-    launches.take_back(call.frame)
+    pending.take_back(call.frame)
     results, used, *rest = call.outcome = call.launch()
     recipe = None
     if used is executable:

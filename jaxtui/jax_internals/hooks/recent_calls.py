@@ -25,7 +25,7 @@ from jaxtui.jax_internals.hooks.compiled_functions import (
     function_of,
     owner_of,
 )
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden
 
 _CALLS = 48
 """JAX lets a thread run up to 32 calls ahead of a device."""

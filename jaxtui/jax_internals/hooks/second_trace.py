@@ -15,7 +15,7 @@ from jaxtui.jax_internals.arrays import is_tracer
 from jaxtui.jax_internals.hooks import launch_hook
 from jaxtui.jax_internals.hooks.launch import Launch
 from jaxtui.jax_internals.ir.nodes import Unreplayable
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden
 from jaxtui.jax_internals.stack.tracing import stages, traces_in
 
 

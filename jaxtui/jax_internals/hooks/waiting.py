@@ -58,9 +58,9 @@ class PendingCalls:
     @staticmethod
     def of_module(module: Any) -> "PendingCalls":
         install()
-        if (launches := _find(module.keepalives)) is None:
-            module.add_keepalive(launches := PendingCalls())
-        return launches
+        if (pending := _find(module.keepalives)) is None:
+            module.add_keepalive(pending := PendingCalls())
+        return pending
 
     def begin(self, frame: FrameType) -> None:
         self._count += 1
@@ -91,7 +91,7 @@ def install() -> None:
     _waiting_after.install()
 
 
-def launches_of(call: Any) -> PendingCalls | None:
+def pending_calls_of(call: Any) -> PendingCalls | None:
     """For what JAX launches an executable with."""
     return _find(call.keepalive)
 
@@ -119,11 +119,11 @@ def _interruptible(call: Any) -> Any:
 @patch("jax._src.interpreters.pxla:ExecuteReplicated.__call__")
 def _waiting_after(launch: Any) -> Any:
     def launch_and_wait(self: Any, *arguments: Any) -> Any:
-        launches = launches_of(self)
-        if launches is None:
+        pending = pending_calls_of(self)
+        if pending is None:
             return launch(self, *arguments)
         try:
-            launches.begin(sys._getframe())
+            pending.begin(sys._getframe())
             with signals.relayed():
                 results = launch(_interruptible(self), *arguments)
                 # Unlike the wait for a token, this one lets a signal's handler run.
@@ -135,9 +135,9 @@ def _waiting_after(launch: Any) -> Any:
                     # The program meets the error where it would have: when it reads the results.
                     with contextlib.suppress(jax.errors.JaxRuntimeError):
                         _ = token and token.block_until_ready()
-            launches.finish()
+            pending.finish()
             return results
         finally:
-            launches.end(sys._getframe())
+            pending.end(sys._getframe())
 
     return recent_calls.noting(launch_and_wait)

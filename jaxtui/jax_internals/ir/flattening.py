@@ -19,7 +19,7 @@ from jaxtui.jax_internals.ir.nodes import (
     Unreplayable,
     While,
 )
-from jaxtui.jax_internals.ir.sites import Site, is_jax_file
+from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.jax_internals.ir.stripping import (
     ASIDE,
     GRADIENT_MARK,
@@ -28,7 +28,7 @@ from jaxtui.jax_internals.ir.stripping import (
     is_jaxpr,
     silenced,
 )
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden, is_jax_file
 
 _CALLS = {
     "jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint",

@@ -13,8 +13,9 @@ from weakref import WeakKeyDictionary
 
 from jaxtui.base.live_frames import stack_from
 from jaxtui.jax_internals.ir.provenance import is_backward_pass
-from jaxtui.jax_internals.ir.sites import Site, is_jax_file
+from jaxtui.jax_internals.ir.sites import Site
 from jaxtui.jax_internals.ir.stripping import PROBE, probes_in, with_bodies_changed
+from jaxtui.jax_internals.stack.files import is_jax_file
 
 _known: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 """JAX lowers a program only once if it gets the same object again. None if nothing changes."""

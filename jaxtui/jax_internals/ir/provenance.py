@@ -9,7 +9,7 @@ from jax._src import source_info_util
 from jax._src.interpreters import partial_eval
 
 from jaxtui.jax_internals.arrays import is_tracer
-from jaxtui.jax_internals.ir.sites import is_jax_file
+from jaxtui.jax_internals.stack.files import is_jax_file
 from jaxtui.stops.arrays import HostCopy
 
 _producers: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()

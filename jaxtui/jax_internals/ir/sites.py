@@ -7,15 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jax._src import source_info_util
 
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden, is_jax_file, is_plumbing
 from jaxtui.stops.source import is_library
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
-_PRIVATE = os.path.join(_JAX, "_src")
-_SCIPY = os.path.join(_PRIVATE, "scipy")
 UNKNOWN_LINE = "an unknown line"
 
 
@@ -127,17 +123,6 @@ def users_line(places: Sequence[SourceLine]) -> SourceLine | None:
     own = (place for place in outside if not is_library(place.filename))
     librarys = (place for place in outside if not is_plumbing(place.filename))
     return next(itertools.chain(own, librarys, outside), None)
-
-
-def is_plumbing(filename: str) -> bool:
-    """All of JAX but its `scipy`, whose functions make decisions of their own, and jaxtui."""
-    return (is_hidden(filename) or filename.startswith(_PRIVATE)) and not filename.startswith(
-        _SCIPY
-    )
-
-
-def is_jax_file(filename: str) -> bool:
-    return filename.startswith(_JAX)
 
 
 def replace_scope(is_old: Callable[[str], bool], new: str | None) -> None:

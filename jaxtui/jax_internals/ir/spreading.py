@@ -10,7 +10,7 @@ from typing import Any
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtui.jax_internals.ir.nodes import Program, ShardMap
-from jaxtui.jax_internals.workbench import current_mesh
+from jaxtui.jax_internals.settings import current_mesh
 
 _MAKERS = ("broadcast_in_dim", "iota", "random_bits")
 _LARGE = 1 << 18

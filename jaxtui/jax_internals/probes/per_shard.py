@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtui.jax_internals.arrays import tiling_for
 from jaxtui.jax_internals.probes.host_call import Placement
-from jaxtui.jax_internals.workbench import own_arithmetic, without_mesh
+from jaxtui.jax_internals.settings import own_arithmetic, without_mesh
 from jaxtui.stops.tiling import Tiling
 
 MAX_ARRAYS = 64

@@ -25,7 +25,7 @@ from jaxtui.jax_internals.ir.stripping import PROBE
 from jaxtui.jax_internals.probes.host_call import Placement, effect_of, placement_of
 from jaxtui.jax_internals.probes.lanes import Batch
 from jaxtui.jax_internals.probes.optional_primitive import OptionalPrimitive
-from jaxtui.jax_internals.workbench import own_arithmetic, without_mesh
+from jaxtui.jax_internals.settings import own_arithmetic, without_mesh
 
 _muted = PerThread(False)
 _receipts: PerThread[tuple[Any, dict[Any, Any]]] = PerThread((None, {}))

@@ -13,14 +13,14 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jax._src import core, traceback_util
+from jax._src import core
 from jax._src.debugger import core as debugger_core
 from jax._src.debugger.cli_debugger import CliDebugger as CliDebugger
 from jax._src.debugger.core import DebuggerFrame as DebuggerFrame
 
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.base.objects import own_attributes
-from jaxtui.base.package import is_jaxtuis
+from jaxtui.jax_internals.stack.files import is_hidden
 from jaxtui.stops.arrays import HostCopy
 
 _MAX_WRAPPERS = 10
@@ -50,12 +50,6 @@ class BreakpointCall:
     eager_frame: FrameType | None
     """The frame that called `breakpoint`, if that call is still running."""
     is_one_of_many_lanes: Callable[[], bool] = lambda: False
-
-
-@functools.lru_cache(maxsize=4096)  # JAX asks the file system.
-def is_hidden(filename: str) -> bool:
-    """Whether this file is ours, or one that JAX leaves out of tracebacks."""
-    return is_jaxtuis(filename) or not traceback_util.include_filename(filename)
 
 
 def inspect_breakpoint_call(frames: list[DebuggerFrame]) -> BreakpointCall:
@@ -150,11 +144,3 @@ def _jax_frame(stack: list[FrameType], function: str) -> FrameType | None:
         if frame.f_code.co_name == function and module.startswith("jax._src."):
             return frame
     return None
-
-
-def visible_frames(innermost: FrameType | None, filter_frames: bool) -> list[FrameType]:
-    """The running stack, down to where `jaxtui run` started the program."""
-    frames = itertools.takewhile(
-        lambda frame: frame.f_globals.get("__name__") != "jaxtui.cli.launch", stack_from(innermost)
-    )
-    return [f for f in frames if not (filter_frames and is_hidden(f.f_code.co_filename))]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from jaxtui.base.live_frames import stack_from
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden
 
 _LOOPS, _BRANCHES = "lax.control_flow.loops", "lax.control_flow.conditionals"
 _NAMES = {

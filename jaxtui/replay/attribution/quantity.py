@@ -20,7 +20,7 @@ from jaxtui.jax_internals.ir.flattening import flatten
 from jaxtui.jax_internals.ir.io_answers import IoAnswers
 from jaxtui.jax_internals.ir.nodes import Program
 from jaxtui.jax_internals.ir.sites import Site
-from jaxtui.jax_internals.workbench import own_arithmetic, without_mesh
+from jaxtui.jax_internals.settings import own_arithmetic, without_mesh
 from jaxtui.replay.recording.snapshots import BoundVariable, Cell, Lane, Snapshot
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.stops.arrays import lane_index

@@ -19,10 +19,10 @@ from jaxtui.inspection.variables.libraries import traits
 from jaxtui.jax_internals import arrays
 from jaxtui.jax_internals.hooks.cache_keys import traced_apart
 from jaxtui.jax_internals.hooks.eager_trace import is_recorded
-from jaxtui.jax_internals.ir.sites import is_jax_file, replace_scope
+from jaxtui.jax_internals.ir.sites import replace_scope
 from jaxtui.jax_internals.probes.probe import bind_probe
 from jaxtui.jax_internals.stack import tracing
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden, is_jax_file
 from jaxtui.jax_internals.stack.transforms import transforms_around
 from jaxtui.replay.recording.marks import (
     CALL_SCOPE,

@@ -15,8 +15,8 @@ from jaxtui.capture.statistics.device_moments import merge
 from jaxtui.capture.statistics.records import SMALL, eager_records
 from jaxtui.inspection.numerics import stats
 from jaxtui.jax_internals import arrays
+from jaxtui.jax_internals.settings import under_mesh
 from jaxtui.jax_internals.transfers import on_host
-from jaxtui.jax_internals.workbench import under_mesh
 from jaxtui.replay.walker.census import census_of
 from jaxtui.replay.walker.floats import is_float
 from jaxtui.replay.walker.machines import Machine

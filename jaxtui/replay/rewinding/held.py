@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtui.jax_internals.arrays import as_weak, bits_of, is_key, is_usable
 from jaxtui.jax_internals.ir.nodes import Unreplayable
-from jaxtui.jax_internals.workbench import with_64_bits
+from jaxtui.jax_internals.settings import with_64_bits
 from jaxtui.stops.arrays import Array
 from jaxtui.stops.tiling import start_of
 

@@ -15,7 +15,7 @@ from jaxtui.base.text import size
 from jaxtui.jax_internals.arrays import bits_of, empty, is_usable, refill
 from jaxtui.jax_internals.hooks.launch import Launch, TraceFacts
 from jaxtui.jax_internals.hooks.launch_hook import Proceed
-from jaxtui.jax_internals.workbench import unchecked
+from jaxtui.jax_internals.settings import unchecked
 from jaxtui.replay.rewinding.call_log import CallLog, LoggedCall
 from jaxtui.replay.rewinding.held import HeldArray
 

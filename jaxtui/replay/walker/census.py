@@ -10,7 +10,7 @@ import numpy as np
 from jaxtui.inspection.numerics.stats import count_trouble
 from jaxtui.jax_internals.arrays import local_blocks
 from jaxtui.jax_internals.processes import in_step
-from jaxtui.jax_internals.workbench import under_mesh
+from jaxtui.jax_internals.settings import under_mesh
 from jaxtui.stops.summary import Index
 from jaxtui.stops.tiling import shifted
 

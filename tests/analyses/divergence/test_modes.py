@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxtui import find_divergence
-from jaxtui.jax_internals.workbench import under_mesh
+from jaxtui.jax_internals.settings import under_mesh
 from tests.analyses.divergence.support import assert_names, assert_parts, marked_line, normal
 
 X, WS = normal(0, 16, 32), normal(1, 6, 32, 32, scale=32**-0.5)

@@ -32,7 +32,8 @@ from jaxtui.jax_internals.hooks.eager_trace import EagerTrace, is_recorded
 from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
 from jaxtui.jax_internals.ir.sites import SourceLine
 from jaxtui.jax_internals.stack import tracing
-from jaxtui.jax_internals.stack.callback import find_origin, visible_frames
+from jaxtui.jax_internals.stack.callback import find_origin
+from jaxtui.jax_internals.stack.files import visible_frames
 from jaxtui.replay.attempt import replaying
 from jaxtui.replay.call import Replayable
 from jaxtui.replay.eager_frames import own_frames

@@ -29,10 +29,10 @@ from jaxtui.jax_internals.hooks.launch import Launch, TraceFacts
 from jaxtui.jax_internals.hooks.unwatched import is_unwatched, unwatched
 from jaxtui.jax_internals.ir.nodes import Op, Program, Unreplayable
 from jaxtui.jax_internals.ir.sites import Site
+from jaxtui.jax_internals.settings import own_arithmetic
 from jaxtui.jax_internals.stack.callback import find_origin
 from jaxtui.jax_internals.stack.tracing import stages
 from jaxtui.jax_internals.transfers import on_host
-from jaxtui.jax_internals.workbench import own_arithmetic
 from jaxtui.replay.call import replayable
 from jaxtui.replay.eager_frames import own_frames
 from jaxtui.session.session import is_ignored

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from jaxtui.capture.stack.sources import source_of
 from jaxtui.jax_internals.ir.nodes import Op
-from jaxtui.jax_internals.ir.sites import Site, SourceLine, is_plumbing
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.ir.sites import Site, SourceLine
+from jaxtui.jax_internals.stack.files import is_hidden, is_plumbing
 from jaxtui.replay import eager_run
 from jaxtui.replay.walker.forward import BodyRun
 from jaxtui.stops.comparison import Whereabouts

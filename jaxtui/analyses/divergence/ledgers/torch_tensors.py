@@ -13,7 +13,7 @@ import torch
 
 from jaxtui.base.live_frames import locals_of, stack_from
 from jaxtui.capture.stack.sources import source_of
-from jaxtui.jax_internals.stack.callback import is_hidden
+from jaxtui.jax_internals.stack.files import is_hidden
 from jaxtui.stops.arrays import Array
 from jaxtui.stops.comparison import Whereabouts
 

@@ -1,0 +1,41 @@
+"""Tells JAX's files and ours from those that a user wants to see."""
+
+import functools
+import itertools
+import os
+from types import FrameType
+
+import jax
+from jax._src import traceback_util
+
+from jaxtui.base.live_frames import stack_from
+from jaxtui.base.package import is_jaxtuis
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_PRIVATE = os.path.join(_JAX, "_src")
+_SCIPY = os.path.join(_PRIVATE, "scipy")
+
+
+@functools.lru_cache(maxsize=4096)  # JAX asks the file system.
+def is_hidden(filename: str) -> bool:
+    """Whether this file is ours, or one that JAX leaves out of tracebacks."""
+    return is_jaxtuis(filename) or not traceback_util.include_filename(filename)
+
+
+def is_plumbing(filename: str) -> bool:
+    """All of JAX but its `scipy`, whose functions make decisions of their own, and jaxtui."""
+    return (is_hidden(filename) or filename.startswith(_PRIVATE)) and not filename.startswith(
+        _SCIPY
+    )
+
+
+def is_jax_file(filename: str) -> bool:
+    return filename.startswith(_JAX)
+
+
+def visible_frames(innermost: FrameType | None, filter_frames: bool) -> list[FrameType]:
+    """The running stack, down to where `jaxtui run` started the program."""
+    frames = itertools.takewhile(
+        lambda frame: frame.f_globals.get("__name__") != "jaxtui.cli.launch", stack_from(innermost)
+    )
+    return [f for f in frames if not (filter_frames and is_hidden(f.f_code.co_filename))]
