@@ -16,9 +16,14 @@ def initialize() -> None:
 
 
 def _backend(frames: list[Any], thread_id: int | None, /, **keywords: Any) -> None:
-    from jaxtui.capture.head_start import expect_stop
+    from jaxtui.capture.head_start import expect_stop, full_collections_postponed
 
     expect_stop(keywords)
+    with full_collections_postponed():
+        _stop(frames, thread_id, keywords)
+
+
+def _stop(frames: list[Any], thread_id: int | None, keywords: dict[str, Any]) -> None:
     from jaxtui.jax_internals.needs import Part, works
 
     if works(Part.STOPS):

@@ -1,13 +1,16 @@
 """Gives the app a head start at a program's first breakpoint, if that has no condition."""
 
+import gc
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from jaxtui.base.settings import ui_mode
 
 _ALWAYS_STOPS = frozenset({"name", "num_frames", "filter_frames", "ordered", "token"})
+_NEVER = 1 << 30
 _MAY_OWN_THE_TERMINAL = ("pytest", "ipykernel")
 
 
@@ -26,3 +29,15 @@ def start_the_app() -> None:
     from jaxtui.frontends.tui.link.app_process import start_early
 
     start_early()
+
+
+@contextmanager
+def full_collections_postponed() -> Iterator[None]:
+    """Loading the debugger may set one off, which beside Flax delays the app by 70 ms."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER and gc.get_threshold() == (young, middle, _NEVER):
+            gc.set_threshold(young, middle, old)
