@@ -44,6 +44,7 @@ _calls: Counter[str] = Counter()
 def check_everywhere() -> None:
     """A running program may ask for this, and again after `check_no_more`."""
     _start_once()
+    atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     note_everywhere()
     observe_launches(_on_launch)

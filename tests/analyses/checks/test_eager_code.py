@@ -110,13 +110,11 @@ def test_with_nans_both_hear_of_eager_operations(programs):
 def test_it_can_start_in_a_running_program_and_end_and_start_again(programs):
     program = """
     from jaxtui.analyses import checks
-    from jaxtui.jax_internals.hooks import launch_hook
 
     x, pick = jnp.arange(2.0), jax.jit(lambda x, i: x[i])  # !
     gradient = jax.grad(lambda w: jnp.round(w).sum())  # !
-    restore = launch_hook.restorer()
     checks.start({"--checks": True})
-    checks.end(), restore()
+    checks.end()
     for step in range(3):
         print("step", step, pick(x, 7), gradient(x), x[9])  # !
         checks.start({"--checks": True})
