@@ -82,6 +82,25 @@ def test_known_arguments_are_not_looked_at_again(monkeypatch):
     assert step(x).tolist() == [5, 5]
 
 
+def test_the_shortcut_adds_no_frames_to_a_later_drop_in_stop(programs):
+    done = programs.run(
+        """
+        from jaxtui import testing
+
+        idle = jax.jit(lambda x: (jaxtui.breakpoint(x < 0), x)[1])
+
+        @jax.jit
+        def stopping(x):
+            jax.debug.breakpoint(backend="tui")
+
+        with testing.collect_stops() as stops:
+            idle(idle(idle(1.0))), stopping(1.0)
+        print([frame.function for frame in stops[0].frames])
+        """
+    )
+    assert "['stopping', '<module>']" in done.stdout
+
+
 def test_each_device_gets_its_own_executable():
     @jax.jit
     def step(x):

@@ -37,6 +37,7 @@ after_eager: dict[str, post_hook.Listener] = {}
 
 
 def install() -> None:
+    hide_our_frames()
     no_tracing.ALLOW_SLOW_LAUNCHES.install()
     _hook.install()
 
@@ -45,7 +46,6 @@ def observe(observer: LaunchObserver, order: Order) -> None:
     """It misses the calls that are on JAX's fast path already."""
     global _observers
     _observers = dict(sorted({**_observers, observer: order}.items(), key=lambda item: item[1]))
-    hide_our_frames()
     install()
 
 
