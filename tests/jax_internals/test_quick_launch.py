@@ -85,6 +85,7 @@ def test_known_arguments_are_not_looked_at_again(monkeypatch):
 def test_the_shortcut_adds_no_frames_to_a_later_drop_in_stop(programs):
     done = programs.run(
         """
+        import jaxtui
         from jaxtui import testing
 
         idle = jax.jit(lambda x: (jaxtui.breakpoint(x < 0), x)[1])
