@@ -40,17 +40,18 @@ def start(takes_ignored_signal: bool) -> None:
     stack, door = contextlib.ExitStack(), None
     with contextlib.suppress(OSError):  # `jaxtui attach` meets the same trouble, and names it.
         door = stack.enter_context(meeting.listening(is_running=True))
+    # Here, since a short program may have closed the door before the thread begins.
+    poll = select.poll()
+    for descriptor in (signalled, *([door.fileno()] if door else [])):
+        poll.register(descriptor, select.POLLIN)
     # `threading` does not list it, so a program that joins all its threads still ends.
-    _thread.start_new_thread(_listen, (signalled, door))
+    _thread.start_new_thread(_listen, (poll, signalled, door))
     visitors.stoppers.append(functools.partial(_break_in, is_visit=False))
     atexit.register(_close, os.getpid(), stack, ours)
     os.register_at_fork(after_in_child=functools.partial(_leave_to_parent, door, ours))
 
 
-def _listen(signalled: int, door: socket.socket | None) -> None:
-    poll = select.poll()
-    for descriptor in (signalled, *([door.fileno()] if door else [])):
-        poll.register(descriptor, select.POLLIN)
+def _listen(poll: "select.poll", signalled: int, door: socket.socket | None) -> None:
     while True:
         for descriptor, events in poll.poll():
             if events != select.POLLIN:  # The program has closed our descriptors, as a daemon does.

@@ -271,3 +271,17 @@ def test_a_process_that_is_not_under_jaxtui_is_left_alone(programs):
         other.communicate(b"\n", TIMEOUT)
     assert run.returncode == 1 and other.returncode == 0
     assert f"process {other.pid} on" in run.stdout and "Start it with `jaxtui run`" in run.stdout
+
+
+def test_a_program_may_end_before_the_listener_begins(programs):
+    done = programs.run(
+        """
+        import _thread, jaxtui
+
+        late = []
+        _thread.start_new_thread = lambda function, arguments: late.append((function, arguments))
+        atexit.register(lambda: print([function(*arguments) for function, arguments in late]))
+        jaxtui.install()
+        """
+    )
+    assert (done.returncode, done.stdout) == (0, "[None]\n")
